@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := agents cli controllers core daemon demo pipeline simulation
+SYSTEM_PACKAGES := mosquitto mosquitto-clients fuse3
+# Tests run against one torch release; the extra itself allows a range.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint system-packages clean
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/placerd demo $(ARGS)
+
+test: system-packages lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/dev.stamp build/typecheck
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p placerd
+	$(BIN)/lint-imports
+
+system-packages:
+	@.ci/system-packages $(SYSTEM_PACKAGES)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	@touch $@
+
+$(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	@touch $@
+
+# mypy and editors cannot follow an editable install's import hook, so they get links instead.
+build/typecheck:
+	@mkdir -p $@/placerd
+	@for package in $(PACKAGES); do ln -s ../../../$$package $@/placerd/; done

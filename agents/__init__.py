@@ -1,0 +1,1 @@
+"""Policies that choose a plan: classic ones and the DQN."""

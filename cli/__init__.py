@@ -1,0 +1,1 @@
+"""The placerd command, one module per subcommand."""

@@ -1,0 +1,1 @@
+"""This board: its sensors, its clocks and the thermal guard."""

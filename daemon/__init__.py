@@ -1,0 +1,1 @@
+"""The control process: config, periodic loops, MQTT, commands and metrics."""

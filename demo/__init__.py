@@ -1,0 +1,1 @@
+"""A cluster of virtual boards on one machine."""

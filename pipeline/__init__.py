@@ -1,0 +1,1 @@
+"""Models, their cuts, the tensor link, the worker and its client."""

@@ -1,0 +1,1 @@
+"""Simulated boards and links, to train and compare policies."""
