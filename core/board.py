@@ -1,0 +1,115 @@
+"""What a board is, and what it was doing at one moment."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Khz = Annotated[int, Meta(gt=0, le=100_000_000)]
+Watts = Annotated[float, Meta(ge=0, le=100_000)]
+Celsius = Annotated[float, Meta(ge=-100, le=200)]
+Ratio = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+Clocks = dict[str, Khz]
+"""A level for each frequency domain, by the domain's name."""
+
+ThrottleReason = Literal["under_voltage", "frequency_capped", "throttled", "soft_temperature_limit"]
+
+
+class FrequencyDomain(Struct, frozen=True, kw_only=True):
+    """CPUs that share one clock: a cpufreq policy."""
+
+    name: str
+    frequencies_khz: Annotated[tuple[Khz, ...], Meta(min_length=1, max_length=256)]
+    """The levels that placerd may use, slowest first."""
+    cpu_count: Annotated[int, Meta(ge=1, le=4096)]
+
+    def level_at_most(self, frequency_khz: float) -> int:
+        """Round down to a level, as the kernel does with a ceiling."""
+        allowed = (level for level in self.frequencies_khz if level <= frequency_khz)
+        return max(allowed, default=self.frequencies_khz[0])
+
+
+class PowerModel(Struct, frozen=True, kw_only=True):
+    """An estimate of a whole board's draw."""
+
+    idle_w: Watts
+    busy_w: Watts
+    """With every CPU busy at the top level."""
+    clock_exponent: Annotated[float, Meta(ge=0, le=4)]
+    """1 where the voltage is flat, nearer 3 where it rises with the clock."""
+
+    def power_w(self, clock_ratio: float, load_ratio: float) -> float:
+        dynamic_w = (self.busy_w - self.idle_w) * load_ratio
+        return self.idle_w + dynamic_w * float(clock_ratio**self.clock_exponent)
+
+
+class BoardSpec(Struct, frozen=True, kw_only=True):
+    """What does not change while the daemon runs."""
+
+    model: str
+    domains: Annotated[tuple[FrequencyDomain, ...], Meta(max_length=512)]
+    """Empty where placerd cannot set the clock."""
+    power: PowerModel
+
+    def clocks_at(self, clock_ratio: float) -> Clocks:
+        """Each domain's highest level within `clock_ratio` of its top one."""
+        # Half a kHz keeps a ratio that was computed from a level from rounding below it.
+        return {
+            domain.name: domain.level_at_most(clock_ratio * domain.frequencies_khz[-1] + 0.5)
+            for domain in self.domains
+        }
+
+    def clock_ratio(self, clocks: Mapping[str, int]) -> float:
+        """All CPUs' cycles per second as a share of the most. A domain left out is at its top."""
+        cycles = most = 0
+        for domain in self.domains:
+            top_khz = domain.frequencies_khz[-1]
+            cycles += domain.cpu_count * clocks.get(domain.name, top_khz)
+            most += domain.cpu_count * top_khz
+        return cycles / most if most else 1.0
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """One look at the sensors."""
+
+    temperature_c: Celsius | None
+    """None without a sensor that can be believed."""
+    actual_khz: Clocks
+    """The real clocks, firmware throttling included."""
+    limit_khz: Clocks
+    throttled: tuple[ThrottleReason, ...] = ()
+    load_ratio: Ratio
+    """Of all CPUs, by all programs."""
+    memory_available_bytes: Count
+    power_w: Watts
+    power_source: Literal["measured", "estimated"]
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    """What the thermal guard allows."""
+
+    ceiling_ratio: Ratio = 1.0
+    """The highest clock, as an argument for `BoardSpec.clocks_at`."""
+    shedding: bool = False
+    """The lowest clock is too hot, so the node takes no work."""
+    reason: Literal["heat", "no_temperature"] | None = None
+
+
+class BoardState(Struct, frozen=True, kw_only=True):
+    """All that a head knows about a board."""
+
+    spec: BoardSpec
+    reading: Reading
+    verdict: Verdict
+    temperature_limit_c: Celsius
+
+
+class ClockRequest(Struct, frozen=True, kw_only=True):
+    """The levels that a plan wants on one board, before the guard has had its say."""
+
+    clocks: Clocks
+    """A domain left out gets its top level."""
+    busy: bool
+    """Raise the floor to the level too, so that the cost model knows the clock."""

@@ -1,0 +1,126 @@
+"""What a head knows when it decides. The daemon and the simulator both produce these."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from placerd.core.board import BoardState
+from placerd.core.plan import Codec, Pin, Plan, Precision, Span
+from placerd.core.profile import ModelProfile
+
+Objective = Literal["throughput", "latency", "energy"]
+
+
+class Goal(Struct, frozen=True, kw_only=True):
+    """What the user wants, and what they allow."""
+
+    objective: Objective = "throughput"
+    target_fps: float | None = None
+    """None: the load that clients offer."""
+    max_latency_ms: float | None = None
+    transfer_precision: Precision = "exact"
+    keep_input_local: bool = False
+
+
+class NodeView(Struct, frozen=True, kw_only=True):
+    """A node that can take work now: the head, or a leased peer that has the model."""
+
+    board: BoardState
+    memory_budget_bytes: int
+    """For this model's stages: free memory, plus what their sessions hold already."""
+    slowness: float = 1.0
+    """A first guess at its time for a block at its top clock, over the head's at its own."""
+    ready_spans: tuple[Span, ...] = ()
+    """Stages with a session, which cost nothing to switch to."""
+    banned_spans: tuple[Span, ...] = ()
+    """Stages that failed to load there, or that keep killing its worker."""
+    stale: bool = False
+    """`board` is old news."""
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    """The path from one node to another, as its receiver last saw it."""
+
+    sender: str
+    receiver: str
+    bandwidth_bytes_per_s: float
+    round_trip_ms: float
+
+
+class StageSample(Struct, frozen=True, kw_only=True):
+    """Totals for the frames that went through one stage."""
+
+    node: str
+    start: int
+    end: int
+    frames: int
+    compute_s: float
+    """Wall time, so a slow clock and other programs both show."""
+
+
+class HopSample(Struct, frozen=True, kw_only=True):
+    """Totals for the frames that crossed one link at one split."""
+
+    sender: str
+    receiver: str
+    split: int
+    codec: Codec
+    frames: int
+    wire_bytes: int
+    encode_s: float
+    decode_s: float
+
+
+class Traffic(Struct, frozen=True, kw_only=True):
+    """The head's frames during one window. Totals, so that windows can be added."""
+
+    window_s: float = 0.0
+    offered_frames: int = 0
+    """Handed in by clients, or dropped by a live source that could not hand them in."""
+    delivered_frames: int = 0
+    blocked_s: float = 0.0
+    """Time during which a frame waited for room, so that more was wanted than was offered."""
+    latency_s: float = 0.0
+    """From setting out on a route to the result, summed over the delivered frames."""
+    stages: tuple[StageSample, ...] = ()
+    hops: tuple[HopSample, ...] = ()
+
+    @property
+    def fps(self) -> float:
+        return self.delivered_frames / self.window_s if self.window_s else 0.0
+
+    @property
+    def latency_ms(self) -> float | None:
+        return 1000 * self.latency_s / self.delivered_frames if self.delivered_frames else None
+
+    def __add__(self, later: "Traffic") -> "Traffic":
+        return Traffic(
+            window_s=self.window_s + later.window_s,
+            offered_frames=self.offered_frames + later.offered_frames,
+            delivered_frames=self.delivered_frames + later.delivered_frames,
+            blocked_s=self.blocked_s + later.blocked_s,
+            latency_s=self.latency_s + later.latency_s,
+            stages=self.stages + later.stages,
+            hops=self.hops + later.hops,
+        )
+
+
+class Observation(Struct, frozen=True, kw_only=True):
+    """Everything that a policy may use."""
+
+    time_s: float
+    """Monotonic, from any origin."""
+    head: str
+    goal: Goal
+    profile: ModelProfile
+    nodes: dict[str, NodeView]
+    """The head first."""
+    links: tuple[Link, ...]
+    """From the head to each peer, and any other pair that has carried frames."""
+    plan: Plan
+    """In force now. It may name a node that has just left."""
+    traffic: Traffic
+    """Since the previous observation. It may be empty, and may repeat a stage or hop."""
+    pending: Plan | None = None
+    """Chosen, but its stages are still being prepared."""
+    pin: Pin = field(default_factory=Pin)
