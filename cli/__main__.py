@@ -1,0 +1,3 @@
+from placerd.cli.main import main
+
+main()

@@ -1,0 +1,130 @@
+"""The document that `placerd status --json` prints and the `state` topic carries."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from placerd.core.board import ThrottleReason
+from placerd.core.observation import Objective
+from placerd.core.plan import Route
+from placerd.core.prediction import Prediction
+from placerd.core.problem import Problem
+
+STATUS_VERSION = 1
+
+Role = Literal["head", "peer", "governor"]
+
+
+class DomainStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    actual_mhz: float | None
+    limit_mhz: float | None
+    min_mhz: float
+    max_mhz: float
+
+
+class BoardStatus(Struct, frozen=True, kw_only=True):
+    node: str
+    board: str
+    temperature_c: float | None
+    temperature_limit_c: float
+    frequency_domains: tuple[DomainStatus, ...]
+    throttled: tuple[ThrottleReason, ...]
+    guard: Literal["heat", "no_temperature"] | None
+    """Why the guard holds the clock down, if it does."""
+    shedding: bool
+    load_ratio: float
+    memory_available_bytes: int
+    power_w: float
+    power_source: Literal["measured", "estimated"]
+    serving: str | None
+    """The head whose lease this node is under."""
+
+
+class PeerStatus(BoardStatus, frozen=True, kw_only=True):
+    usable: bool
+    """This head may route frames to it now."""
+    bandwidth_mbps: float | None
+    round_trip_ms: float | None
+
+
+class PlanStatus(Struct, frozen=True, kw_only=True):
+    split: int | None
+    """Of the route with the largest share."""
+    routes: tuple[Route, ...]
+    clocks_mhz: dict[str, dict[str, float]]
+    """As asked for, by node and domain. A guard may allow less."""
+    predicted: Prediction | None
+
+
+class ModelStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    id: str | None
+    """None, like `blocks`, until the model is profiled."""
+    blocks: int | None
+
+
+class FrameStatus(Struct, frozen=True, kw_only=True):
+    fps: float = 0.0
+    """Over the last few seconds, like `latency_ms`."""
+    latency_ms: float | None = None
+    delivered: int = 0
+    failed: int = 0
+    dropped: int = 0
+    """By a live source that was faster than the pipeline."""
+    rerun: int = 0
+    computed_here: int = 0
+
+
+class Status(BoardStatus, frozen=True, kw_only=True):
+    version: int = STATUS_VERSION
+    cluster: str
+    role: Role
+    software: str
+    policy: str
+    """The one that is deciding: `planner` while the configured one is failing."""
+    objective: Objective
+    target_fps: float | None
+    max_latency_ms: float | None
+    target_met: bool | None
+    """None without a target."""
+    paused: bool
+    dry_run: bool
+    overrides: dict[str, Any]
+    """What `set` and `pin` have changed."""
+    broker_connected: bool | None
+    """None without a broker in the config."""
+    worker_pid: int | None
+    model: ModelStatus | None
+    frames: FrameStatus
+    peers: tuple[PeerStatus, ...]
+    plan: PlanStatus | None
+    """In force; None except on a head."""
+    pending_plan: PlanStatus | None
+    """Chosen, and waiting for its stages to be built."""
+    runners_up: tuple[PlanStatus, ...]
+    problems: tuple[Problem, ...]
+
+
+class Totals(Struct, kw_only=True):
+    """What `/metrics` shows beyond the status: counts since the start, and a few gauges."""
+
+    energy_j: dict[str, float] = {}
+    """By `measured` or `estimated`."""
+    latency_counts: tuple[int, ...] = ()
+    """Per bucket of `LATENCY_BUCKETS_S`, not cumulative."""
+    latency_s: float = 0.0
+    stage_compute_s: float = 0.0
+    queue_depths: dict[str, int] = {}
+    decisions: int = 0
+    decision_s: float = 0.0
+    resplits: int = 0
+    guard_interventions: int = 0
+    target_missed_s: float = 0.0
+    tick_overruns: dict[str, int] = {}
+    """By loop: `guard` or `agent`."""
+    tick_age_s: dict[str, float] = {}
+    """Since each loop last finished a tick."""
+    worker_restarts: int = 0
+    reward: float | None = None
+    loss: float | None = None
