@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import click
+
+from placerd.cli.options import config_option
+
+
+@click.command()
+@config_option
+def restore(config_path: Path | None) -> None:
+    """Put the clocks back after a crash."""
+    from placerd.controllers import limits
+    from placerd.daemon.config_file import salvage_config
+
+    # A mistake in the config, made since the daemon started, must not keep the clocks down.
+    config = salvage_config(config_path)
+    restored = limits.restore(config.hardware.root, config.node.runtime_dir)
+    for name, found in restored.items():
+        click.echo(f"{name}: back at {found.floor_khz / 1000:g}–{found.ceiling_khz / 1000:g} MHz")
+    if not restored:
+        click.echo(f"Nothing to restore: no limits are saved in {config.node.runtime_dir}.")

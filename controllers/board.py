@@ -1,0 +1,128 @@
+"""This board, as the daemon sees it: sense, guard, apply."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+
+from placerd.controllers.clock import Clock
+from placerd.controllers.cpufreq import Limits
+from placerd.controllers.domains import domain_problems, find_domains
+from placerd.controllers.guard import ThermalGuard
+from placerd.controllers.limits import SavedLimits, UnreadableLimitsError
+from placerd.controllers.lock import lock_board
+from placerd.controllers.sensors import Sensors
+from placerd.core.board import BoardSpec, ClockRequest, Reading, Verdict
+from placerd.core.problem import Problem
+
+log = logging.getLogger(__name__)
+
+
+class Board:
+    """Entering takes charge of the clocks, and leaving puts them back as they were found.
+
+    In between, hardware trouble raises nothing and shows in `problems`. One thread calls `sense`,
+    `guard` and `apply`; any may read `spec` and `problems`.
+    """
+
+    spec: BoardSpec
+    """Set on entry, since a crashed run must be undone before the levels are known."""
+
+    def __init__(
+        self,
+        *,
+        root: Path,
+        runtime_dir: Path,
+        temperature_sensors: Sequence[str] | None = None,
+        min_frequency_mhz: float | None = None,
+        max_frequency_mhz: float | None = None,
+        vcgencmd: str | None = None,
+        dry_run: bool = False,
+    ) -> None:
+        self._root = root
+        self._saved = SavedLimits(root, runtime_dir)
+        self._temperature_sensors = temperature_sensors
+        self._range_mhz = (min_frequency_mhz, max_frequency_mhz)
+        self._vcgencmd = vcgencmd
+        self._dry_run = dry_run
+        self._clocks: list[Clock] = []
+        self._standing_problems: list[Problem] = []
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(lock_board(self._root))
+            left_over = self._load_left_over()
+            unrestored = {} if self._dry_run else self._undo(left_over)
+            domains = find_domains(self._root, left_over, *self._range_mhz)
+            self._standing_problems += domain_problems(self._root, domains)
+            sensors = Sensors(
+                self._root,
+                domains,
+                temperature_sensors=self._temperature_sensors,
+                vcgencmd=self._vcgencmd,
+            )
+            self._sensors = stack.enter_context(sensors)
+            self.spec = sensors.spec
+            if not self._dry_run:
+                self._clocks = [Clock(domain) for domain in domains if domain.policy.writable()]
+                self.spec = replace(self.spec, domains=tuple(c.domain.spec for c in self._clocks))
+                self._saved.save(unrestored | _as_found(self._clocks))
+                stack.callback(self._put_back, unrestored)
+            self._guard = ThermalGuard(self.spec, has_sensor=bool(sensors.thermometer.sensors))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def sense(self, now_s: float) -> Reading:
+        return self._sensors.read(now_s)
+
+    def guard(self, now_s: float, reading: Reading, limit_c: float) -> Verdict:
+        return self._guard.review(now_s, reading, limit_c)
+
+    def apply(self, now_s: float, request: ClockRequest | None, verdict: Verdict) -> None:
+        """Set what `request` asks for, or else the limits as found, as far as `verdict` allows."""
+        allowed_khz = self.spec.clocks_at(verdict.ceiling_ratio)
+        for clock in self._clocks:
+            clock.apply(now_s, request, allowed_khz[clock.domain.spec.name])
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        of_clocks = [problem for clock in self._clocks for problem in clock.problems]
+        return tuple(dict.fromkeys(self._standing_problems + self._sensors.problems + of_clocks))
+
+    def _load_left_over(self) -> dict[str, Limits]:
+        try:
+            return self._saved.load()
+        except UnreadableLimitsError as error:
+            # A board that nobody can reach is better guarded than left alone.
+            self._standing_problems.append(
+                Problem(
+                    code="saved_limits_unreadable",
+                    message=f"The last run's limits were not put back: {error}",
+                    fix="The present limits count as the original ones until the next boot.",
+                )
+            )
+            return {}
+
+    def _undo(self, left_over: dict[str, Limits]) -> dict[str, Limits]:
+        """Put back what a crashed run left, and return what could not be."""
+        if not left_over:
+            return {}
+        log.info("putting back the limits that the last run found")
+        return {name: left_over[name] for name in self._saved.put_back(left_over)}
+
+    def _put_back(self, unrestored: dict[str, Limits]) -> None:
+        # A tick that outlives the board must find nothing left to write.
+        clocks, self._clocks = self._clocks, []
+        touched = _as_found([clock for clock in clocks if clock.touched])
+        for failure in self._saved.put_back(unrestored | touched).values():
+            log.warning("could not put a limit back (%s); `placerd restore` tries again", failure)
+
+
+def _as_found(clocks: list[Clock]) -> dict[str, Limits]:
+    return {clock.domain.spec.name: clock.domain.found for clock in clocks}
