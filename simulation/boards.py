@@ -1,0 +1,137 @@
+"""The boards and coolings that the simulator knows. `benchmarks/fit_simulator.py` refits them.
+
+Heating is fitted to stressberry's logs (Nico Schlömer and contributors), and voltage and power to
+sbc-bench's (Thomas Kaiser and submitters). docs/simulation.md says which figures are assumed.
+"""
+
+from msgspec import Struct
+
+from placerd.core.board import BoardSpec, FrequencyDomain, PowerModel
+
+DOMAIN = "policy0"
+GIB = 1 << 30
+
+# The rise in a Pi 4's draw from idle to full load. A cooling's rises are for this much heat.
+REFERENCE_HEAT_W = 2.6
+
+
+class Cooling(Struct, frozen=True):
+    """A board's answer to full load: the chip warms in seconds, what it is fixed to in minutes."""
+
+    idle_c: float
+    chip_rise_c: float
+    chip_time_s: float
+    case_rise_c: float
+    case_time_s: float
+
+
+COOLINGS = {
+    "rpi3b+-flirc": Cooling(43.9, 8.3, 4.1, 11.2, 214),
+    "rpi3b-fasttech": Cooling(37.1, 6.9, 3.5, 6.7, 263),
+    "rpi3b-naked": Cooling(46.6, 17.6, 6.6, 19.1, 104),
+    "rpi4b-JohBod-kksb": Cooling(43.2, 6.0, 3.0, 4.5, 69),
+    "rpi4b-argon-one": Cooling(36.5, 8.7, 3.0, 7.4, 141),
+    "rpi4b-armor": Cooling(35.3, 6.8, 2.2, 22.0, 600),
+    "rpi4b-coolipi-fan-off": Cooling(36.2, 4.0, 1.0, 5.5, 397),
+    "rpi4b-coolipi-fan-on": Cooling(27.4, 3.6, 1.0, 1.9, 84),
+    "rpi4b-flirc": Cooling(37.5, 6.5, 3.0, 10.0, 323),
+    "rpi4b-icetower-fan-off": Cooling(33.3, 6.0, 2.6, 17.2, 397),
+    "rpi4b-icetower-fan-on": Cooling(27.9, 5.5, 2.2, 2.7, 84),
+    "rpi4b-stock": Cooling(46.7, 10.5, 6.6, 15.6, 115),
+}
+
+# Assumed: a machine whose own fans keep it far from any limit.
+SERVER_COOLING = Cooling(35.0, 0.2, 3.0, 0.2, 60)
+
+
+class BoardKind(Struct, frozen=True, kw_only=True):
+    name: str
+    volts_by_khz: dict[int, float]
+    """Core voltage at each level, slowest first."""
+    base_w: float
+    """The part of the draw that no clock changes."""
+    idle_w: float
+    busy_w: float
+    """Like `idle_w`, at the top level."""
+    speed: float
+    """At inference, against a Pi 4 at 1500 MHz."""
+    cpu_speed: float
+    """At encoding tensors and building sessions, which no accelerator helps with."""
+    memory_bytes: int
+    cpu_count: int = 4
+    soft_limit: tuple[float, int] | None = None
+    """From this temperature on, the firmware allows only this many kHz."""
+
+    @property
+    def levels_khz(self) -> tuple[int, ...]:
+        return tuple(self.volts_by_khz)
+
+    def switching_ratio(self, level_khz: int) -> float:
+        """Frequency times voltage squared, as a share of that at the top level."""
+        top_khz = max(self.volts_by_khz)
+        return (
+            level_khz / top_khz * (self.volts_by_khz[level_khz] / self.volts_by_khz[top_khz]) ** 2
+        )
+
+    def spec(self, *, has_cpufreq: bool) -> BoardSpec:
+        """What a daemon would know. Its power model is only a smooth sketch of the truth."""
+        domain = FrequencyDomain(
+            name=DOMAIN, frequencies_khz=self.levels_khz, cpu_count=self.cpu_count
+        )
+        volts = list(self.volts_by_khz.values())
+        exponent = 1.0 if volts[-1] < 1.1 * volts[0] else 2.0
+        power = PowerModel(
+            idle_w=(self.base_w + self.idle_w) / 2, busy_w=self.busy_w, clock_exponent=exponent
+        )
+        return BoardSpec(model=self.name, domains=(domain,) if has_cpufreq else (), power=power)
+
+
+def _steps(first_mhz: int, *volts: float) -> dict[int, float]:
+    return {(first_mhz + 100 * step) * 1000: level for step, level in enumerate(volts)}
+
+
+PI3 = BoardKind(
+    name="Raspberry Pi 3 Model B Plus",
+    volts_by_khz=_steps(600, 1.2, *[1.231] * 6, 1.325, 1.325),
+    base_w=1.8,
+    idle_w=2.3,
+    busy_w=5.1,
+    speed=0.45,
+    cpu_speed=0.45,
+    memory_bytes=GIB * 6 // 10,
+    soft_limit=(60.0, 1_200_000),
+)
+
+PI4 = BoardKind(
+    name="Raspberry Pi 4 Model B",
+    volts_by_khz=_steps(600, *[0.894] * 10),
+    base_w=2.7,
+    idle_w=3.3,
+    busy_w=5.5,
+    speed=1.0,
+    cpu_speed=1.0,
+    memory_bytes=3 * GIB,
+)
+
+PI5 = BoardKind(
+    name="Raspberry Pi 5 Model B",
+    volts_by_khz=_steps(1500, 0.735, 0.795, 0.808, 0.818, 0.831, 0.843, 0.856, 0.867, 0.879, 0.892),
+    base_w=2.7,
+    idle_w=4.1,
+    busy_w=7.4,
+    speed=2.6,
+    cpu_speed=2.6,
+    memory_bytes=7 * GIB,
+)
+
+GPU_SERVER = BoardKind(
+    name="GPU server",
+    volts_by_khz={3_000_000: 1.0},
+    base_w=45.0,
+    idle_w=45.0,
+    busy_w=180.0,
+    speed=40.0,
+    cpu_speed=6.0,
+    memory_bytes=16 * GIB,
+    cpu_count=16,
+)

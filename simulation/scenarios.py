@@ -1,0 +1,155 @@
+"""Random scenarios to train on. Their models, coolings and links are not the held-out ones."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from placerd.core.observation import Goal, Objective
+from placerd.core.plan import Precision
+from placerd.simulation.boards import (
+    COOLINGS,
+    GPU_SERVER,
+    PI3,
+    PI4,
+    PI5,
+    SERVER_COOLING,
+    BoardKind,
+    Cooling,
+)
+from placerd.simulation.models import generate_workload, log_uniform
+from placerd.simulation.traces import LINK_KINDS, Trace
+from placerd.simulation.world import NOTHING, SATURATING, FanFailure, NodeSetup, Scenario
+
+T = TypeVar("T")
+
+OBJECTIVES: tuple[Objective, ...] = ("throughput", "latency", "energy")
+DURATION_S = 240.0
+
+TRAINING_COOLINGS = (
+    "rpi3b-fasttech",
+    "rpi3b-naked",
+    "rpi4b-JohBod-kksb",
+    "rpi4b-argon-one",
+    "rpi4b-armor",
+    "rpi4b-coolipi-fan-off",
+    "rpi4b-coolipi-fan-on",
+)
+TRAINING_LINKS = ("restr", "bicycle", "car", "foot", "train", "fast-ethernet")
+
+_NODE_COUNTS = {1: 0.08, 2: 0.67, 3: 0.15, 4: 0.06, 6: 0.02, 8: 0.02}
+_PRECISIONS: tuple[Precision, ...] = ("exact", "exact", "float16", "int8")
+
+
+def training_scenario(
+    rng: np.random.Generator, *, objective: Objective | None = None, node_count: int | None = None
+) -> Scenario:
+    """Anything from an idle lone board to eight hot ones on bad links."""
+    objective = objective or _pick(rng, OBJECTIVES)
+    node_count = node_count or int(rng.choice(list(_NODE_COUNTS), p=list(_NODE_COUNTS.values())))
+    limit_c = _pick(rng, (60.0, 65.0, 70.0, 75.0, 75.0, 75.0, 80.0))
+    workload = generate_workload(rng)
+    head = _node(rng, "head", _pick(rng, (PI3, PI4, PI4, PI4, PI5, PI5)), limit_c)
+    peers = [_peer(rng, f"peer{index}", head.kind, limit_c) for index in range(1, node_count)]
+
+    alone_ms = workload.costs.time_ms(0, workload.costs.block_count) / head.kind.speed
+    goal, offered_fps = _demand(rng, objective, alone_ms, node_count)
+    return Scenario(
+        name="training",
+        goal=goal,
+        workload=workload,
+        nodes=(head, *peers),
+        offered_fps=offered_fps,
+        temperature_limit_c=limit_c,
+        overlap_ratio=rng.uniform(0.7, 1.0),
+        duration_s=DURATION_S,
+    )
+
+
+def _pick(rng: np.random.Generator, options: Sequence[T]) -> T:
+    return options[rng.integers(len(options))]
+
+
+def _spells(rng: np.random.Generator, usual: float, low: float, high: float) -> Trace:
+    """The usual value, and between stretches of it another from `low` to `high`."""
+    lengths_s = rng.uniform(10, 70, 8)
+    values = (rng.uniform(low, high) if index % 2 else usual for index in range(len(lengths_s)))
+    ends_s = np.cumsum(lengths_s).tolist()
+    return Trace((0.0, *ends_s[:-1]), tuple(values), ends_s[-1])
+
+
+def _cooling(rng: np.random.Generator) -> Cooling:
+    if rng.random() < 0.25:
+        # Small and light: it reaches its temperature in seconds.
+        return Cooling(45.0, rng.uniform(0, 6), 2.0, rng.uniform(15, 45), log_uniform(rng, 6, 30))
+    measured = COOLINGS[_pick(rng, (*TRAINING_COOLINGS, "rpi3b-naked", "rpi3b-naked"))]
+    scale = rng.uniform(0.7, 1.4)
+    return replace(
+        measured, chip_rise_c=measured.chip_rise_c * scale, case_rise_c=measured.case_rise_c * scale
+    )
+
+
+def _node(rng: np.random.Generator, name: str, kind: BoardKind, limit_c: float) -> NodeSetup:
+    cooling = _cooling(rng)
+    # Half the boards stand where full load would take them near the limit or past it.
+    rise_c = cooling.chip_rise_c + cooling.case_rise_c
+    headroom_c = rise_c * (rng.uniform(0.55, 1.1) if rng.random() < 0.5 else rng.uniform(1.1, 2.5))
+    ambient_c = max(-15.0, limit_c - max(headroom_c, 9.0) - cooling.idle_c)
+    changes = rng.random() < 0.3
+    ambient = _spells(rng, ambient_c, ambient_c - 8, ambient_c + 8)
+    without_fan = replace(cooling, case_rise_c=cooling.case_rise_c * 1.5 + 10)
+    failure = FanFailure(rng.uniform(0, DURATION_S * 0.7), without_fan)
+    return NodeSetup(
+        name=name,
+        kind=kind,
+        cooling=cooling,
+        ambient_rise_c=ambient if changes else Trace.constant(ambient_c),
+        warmth_ratio=rng.uniform(0, 1),
+        fan_failure=failure if rng.random() < 0.15 else None,
+        other_load_ratio=_spells(rng, 0.0, 0.1, 0.6) if rng.random() < 0.25 else NOTHING,
+        has_cpufreq=rng.random() > 0.06,
+        has_sensor=rng.random() > 0.02,
+    )
+
+
+def _peer(rng: np.random.Generator, name: str, head: BoardKind, limit_c: float) -> NodeSetup:
+    kind = head if rng.random() < 0.6 else _pick(rng, (PI3, PI4, PI5, PI5, GPU_SERVER))
+    if kind is GPU_SERVER:
+        node = NodeSetup(name=name, kind=kind, cooling=SERVER_COOLING, has_cpufreq=False)
+    else:
+        node = _node(rng, name, kind, limit_c)
+    return replace(node, link_mbps=_link(rng), round_trip_ms=log_uniform(rng, 0.3, 30))
+
+
+def _link(rng: np.random.Generator) -> Trace:
+    kind = LINK_KINDS[_pick(rng, TRAINING_LINKS)]
+    trace = replace(kind, median_mbps=log_uniform(rng, 4, 900)).draw(rng, DURATION_S)
+    if rng.random() < 0.75:
+        return trace
+    bad_spells = _spells(rng, 1.0, 0.02, 0.4)
+    samples = zip(trace.starts_s, trace.values, strict=True)
+    return Trace.evenly(mbps * bad_spells.at(time_s) for time_s, mbps in samples)
+
+
+def _demand(
+    rng: np.random.Generator, objective: Objective, alone_ms: float, node_count: int
+) -> tuple[Goal, Trace]:
+    """`alone_ms` is the head's time for a frame by itself, which sets the scale."""
+    goal = Goal(
+        objective=objective,
+        transfer_precision=_pick(rng, _PRECISIONS),
+        keep_input_local=rng.random() < 0.15,
+    )
+    if rng.random() < (0.75 if objective == "throughput" else 0.1):
+        offered = SATURATING
+        rate_fps = rng.uniform(0.3, 1.5) * 1000 / alone_ms
+    else:
+        rate_fps = rng.uniform(0.1, 0.6 + 0.45 * min(node_count, 4)) * 1000 / alone_ms
+        steady, changing = Trace.constant(rate_fps), _spells(rng, rate_fps, 0, 1.3 * rate_fps)
+        offered = _pick(rng, (steady, steady, steady, changing, _spells(rng, rate_fps, 0, 0)))
+    if objective != "throughput" and (offered is SATURATING or rng.random() < 0.4):
+        goal = replace(goal, target_fps=rate_fps)
+    if offered is not SATURATING and objective != "latency" and rng.random() < 0.25:
+        goal = replace(goal, max_latency_ms=alone_ms * rng.uniform(1.3, 4))
+    return goal, offered

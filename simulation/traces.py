@@ -1,0 +1,94 @@
+"""Quantities that change with time, and made-up links with the statistics of measured ones."""
+
+import bisect
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+
+# A dropout leaves this share of the link's median rate.
+DROPOUT_RATIO = 0.05
+
+
+class Trace(Struct, frozen=True):
+    """Values that each hold until the next one starts. The whole repeats after `length_s`."""
+
+    starts_s: tuple[float, ...]
+    """Rising, from 0."""
+    values: tuple[float, ...]
+    length_s: float = math.inf
+
+    @classmethod
+    def constant(cls, value: float) -> "Trace":
+        return cls((0.0,), (value,))
+
+    @classmethod
+    def evenly(cls, values: Iterable[float], step_s: float = 1.0) -> "Trace":
+        held = tuple(map(float, values))
+        return cls(tuple(step_s * index for index in range(len(held))), held, step_s * len(held))
+
+    def at(self, time_s: float) -> float:
+        return self.values[bisect.bisect_right(self.starts_s, time_s % self.length_s) - 1]
+
+    def mean(self, start_s: float, duration_s: float) -> float:
+        offset_s = start_s % self.length_s
+        index = bisect.bisect_right(self.starts_s, offset_s) - 1
+        total, left_s = 0.0, duration_s
+        while left_s > 1e-9:
+            following = (index + 1) % len(self.values)
+            end_s = self.starts_s[following] if following else self.length_s
+            held_s = min(left_s, end_s - offset_s)
+            total += held_s * self.values[index]
+            left_s -= held_s
+            index, offset_s = following, self.starts_s[following]
+        return total / duration_s
+
+
+class LinkKind(Struct, frozen=True):
+    """The statistics of a family of links. Spreads are of the rate's natural logarithm."""
+
+    median_mbps: float
+    median_spread: float
+    """Between one trace and another."""
+    drift_spread: float
+    drift_time_s: float
+    jitter_spread: float
+    """From one second to the next."""
+    dropouts_per_minute: float
+    dropout_s: float
+
+    def draw(self, rng: np.random.Generator, duration_s: float) -> Trace:
+        """Mbit/s, second by second."""
+        seconds = math.ceil(duration_s)
+        median_mbps = self.median_mbps * rng.lognormal(0, self.median_spread)
+        jitter = rng.normal(0, self.jitter_spread, seconds)
+        mbps = median_mbps * np.exp(self._drift(rng, seconds) + jitter)
+        for start in np.flatnonzero(rng.random(seconds) < self.dropouts_per_minute / 60):
+            mbps[start : start + rng.geometric(1 / self.dropout_s)] = DROPOUT_RATIO * median_mbps
+        return Trace.evenly(mbps.tolist())
+
+    def _drift(self, rng: np.random.Generator, seconds: int) -> list[float]:
+        kept = math.exp(-1 / self.drift_time_s)
+        drift = [rng.normal(0, self.drift_spread)]
+        for push in rng.normal(0, self.drift_spread * math.sqrt(1 - kept**2), seconds - 1):
+            drift.append(kept * drift[-1] + push)
+        return drift
+
+
+# Fitted by benchmarks/fit_simulator.py to Gerui Lv's Solis Wi-Fi traces (the first four) and to
+# Ghent University's 4G logs (the next six). The two cables are assumed.
+LINK_KINDS = {
+    "cafe": LinkKind(7.8, 0.01, 0.00, 1.3, 0.10, 0.06, 2.5),
+    "campus": LinkKind(67.5, 0.17, 0.25, 9.0, 0.25, 1.49, 2.5),
+    "office": LinkKind(13.6, 0.48, 0.32, 6.2, 0.33, 1.81, 2.0),
+    "restr": LinkKind(9.5, 0.02, 0.00, 1.3, 0.14, 0.01, 2.0),
+    "bicycle": LinkKind(26.3, 0.15, 0.50, 18.1, 0.28, 1.01, 2.3),
+    "bus": LinkKind(31.0, 0.26, 0.42, 16.3, 0.26, 0.90, 1.4),
+    "car": LinkKind(31.8, 0.14, 0.42, 23.7, 0.24, 0.66, 2.1),
+    "foot": LinkKind(26.9, 0.38, 0.46, 52.4, 0.30, 0.91, 1.6),
+    "train": LinkKind(21.3, 0.03, 0.53, 7.5, 0.32, 1.49, 3.6),
+    "tram": LinkKind(26.9, 0.49, 0.50, 45.2, 0.29, 1.30, 1.7),
+    "fast-ethernet": LinkKind(94.0, 0.0, 0.0, 1.0, 0.02, 0.0, 1.0),
+    "gigabit": LinkKind(900.0, 0.0, 0.0, 1.0, 0.03, 0.0, 1.0),
+}
