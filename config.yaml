@@ -1,0 +1,72 @@
+# placerd's config. Every key is optional, and the values here are the defaults.
+# Relative paths are relative to this file. PLACERD_<SECTION>_<KEY> in the environment overrides a
+# key. After an edit: `placerd check`, then `systemctl reload placerd`.
+
+node:
+  id: null                    # unique in the cluster; null is the hostname
+  state_dir: /var/lib/placerd # cached models, profiles, and what was learned
+  runtime_dir: /run/placerd   # the local sockets, and the clock limits as found
+  log_level: info             # debug, info, warning or error
+
+hardware:
+  root: /                     # where sys/ and proc/ are found
+  temperature_sensors: null   # names from `placerd doctor`; null picks the CPU's
+  min_frequency_mhz: null     # narrows the range of clocks; null is the hardware's
+  max_frequency_mhz: null
+  vcgencmd: vcgencmd          # reads a Pi's real clock and throttling; null never runs it
+
+control:
+  period_s: 1.0               # between decisions
+  policy: dqn                 # or planner, local, fixed, deal, random, file.py:Class
+  objective: throughput       # or latency, energy
+  temperature_limit_c: 75     # a Pi's firmware starts to throttle at 80
+
+agent:
+  learn: false                # keep training on this board; needs torch
+  checkpoint: null            # weights from `placerd train`; null is the shipped ones
+
+pipeline:
+  model: null                 # an ONNX file. A node with a model is a head; peers get it from there
+  threads: auto               # for inference
+  target_fps: null            # null is whatever the clients offer
+  max_latency_ms: null
+  transfer_precision: exact   # float16 and int8 send less, and change the outputs slightly
+  keep_input_local: false     # true never sends the raw input to another node
+  input_shapes: {}            # for symbolic sizes, such as {input: [1, 3, 224, 224]}
+  providers: [CPUExecutionProvider] # ONNX Runtime's, best first
+  model_cache_mb: 4096        # disk for models
+  session_cache_mb: 512       # memory for stages that a later plan may want again
+
+source:                       # feeds the model with no code; results go to the MQTT topic `result`
+  uri: null                   # a folder of pictures, a video file, /dev/video0 or rtsp://...
+  max_fps: null
+  task: classify              # or yolo, file.py:function
+  loop: false                 # start a folder or a video again at its end
+  resize: null                # stretch, crop or letterbox; null is what the task usually needs
+  mean: null                  # three numbers for pixels scaled to 0..1; null as for resize
+  std: null
+  channel_order: rgb          # or bgr
+  labels: null                # a file of class names
+  top_k: 5                    # classify: how many classes to report
+  min_score: 0.25             # yolo: the weakest box to report
+  max_overlap: 0.45           # yolo: of two boxes that overlap more, the weaker goes
+
+cluster:
+  name: default
+  key_file: null              # any 32+ bytes, the same on every node. No key: no work is shared
+  listen: "0.0.0.0:10848"     # for tensors; "[::]:10848" adds IPv6
+  advertise: null             # where peers reach this node; null is the address facing the broker
+  peers: null                 # the ids that this head may use; null is all
+
+mqtt:
+  host: null                  # no host: this node works alone
+  port: 1883
+  username: null
+  password_file: null
+  tls: false
+  ca_file: null               # null trusts the system's authorities
+  commands: open              # signed takes only those made with the cluster key; off takes none
+  home_assistant: false       # announce this node to Home Assistant
+
+metrics:
+  listen: "0.0.0.0:10847"     # /metrics and /healthz; null turns them off
