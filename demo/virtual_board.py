@@ -16,7 +16,8 @@ from placerd.demo.brake import Brake, BusyClock
 MODEL = "Virtual Raspberry Pi 4"
 LEVELS_KHZ = tuple(range(600_000, 1_500_001, 100_000))
 POWER = model_for(MODEL)
-MEMORY_KIB = 4 << 20
+MEMORY_GIB = {"MemTotal": 4, "MemFree": 3, "MemAvailable": 3, "Active": 1}
+MEMORY_GIB |= dict.fromkeys(("Inactive", "Buffers", "Cached", "Shmem"), 0)
 AMBIENT_C = 25.0
 # Degrees above ambient for each watt. Flat out, the board settles at 60 °C with its fan and at
 # 90 °C without; without, it stays under 75 °C up to 800 MHz.
@@ -33,10 +34,7 @@ THROTTLED = "sys/devices/platform/soc/soc:firmware/get_throttled"
 
 _FIXED_FILES = {
     "proc/device-tree/model": f"{MODEL}\0",
-    "proc/meminfo": "".join(
-        f"{field}: {MEMORY_KIB * quarters // 4} kB\n"
-        for field, quarters in (("MemTotal", 4), ("MemFree", 3), ("MemAvailable", 3))
-    ),
+    "proc/meminfo": "".join(f"{field}: {gib << 20} kB\n" for field, gib in MEMORY_GIB.items()),
     "sys/devices/system/cpu/online": "0\n",
     f"{POLICY}/affected_cpus": "0\n",
     f"{POLICY}/related_cpus": "0\n",

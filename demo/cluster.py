@@ -1,0 +1,73 @@
+"""Two daemons, their boards, a broker and the link between them, all on loopback."""
+
+import contextlib
+import secrets
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from placerd.daemon.status import Status
+from placerd.demo.broker import embedded_broker
+from placerd.demo.node import Node, Sections
+from placerd.demo.record import HEAD, PEER
+from placerd.demo.relay import LOOPBACK, Relay
+from placerd.demo.story import Chapter, Story
+
+
+@dataclass(frozen=True)
+class Cluster:
+    head: Node
+    peer: Node
+    relay: Relay
+    story: Story
+
+    def poll(self) -> Status | None:
+        """The head's status. Raises if either daemon has died."""
+        self.peer.status()
+        return self.head.status()
+
+    def stage(self, chapter: Chapter) -> None:
+        self.relay.rate_mbps = self.story.link_mbps(chapter)
+        self.peer.board.fan_on = chapter.peer_fan_on
+
+
+@contextlib.contextmanager
+def running_cluster(
+    folder: Path, story: Story, model: Mapping[str, object], metrics_port: int | None
+) -> Iterator[Cluster]:
+    """`model` holds the head's keys under `pipeline`. The peer must fetch the model from it."""
+    key_file = folder / "cluster.key"
+    key_file.touch(mode=0o600)
+    key_file.write_text(secrets.token_hex(32))
+    broker_port, head_port, peer_port = _free_ports(3)
+
+    def node(
+        name: str, index: int, cluster: dict[str, str], pipeline: Mapping[str, object]
+    ) -> Node:
+        sections: Sections = {
+            "control": {"period_s": story.control_period_s},
+            "pipeline": {"threads": 1, **pipeline},
+            "cluster": {"name": "demo", "key_file": str(key_file), **cluster},
+            "mqtt": {"host": LOOPBACK, "port": broker_port},
+            "metrics": {"listen": _address(metrics_port + index) if metrics_port else None},
+        }
+        return Node(folder / name, sections, time_constant_s=story.time_constant_s)
+
+    with embedded_broker(broker_port), Relay(peer_port, rate_mbps=story.good_link_mbps) as relay:
+        through_relay = {"listen": _address(peer_port), "advertise": _address(relay.port)}
+        with (
+            node(PEER, 1, through_relay, {}).running() as peer,
+            node(HEAD, 0, {"listen": _address(head_port)}, model).running() as head,
+        ):
+            yield Cluster(head, peer, relay, story)
+
+
+def _address(port: int) -> str:
+    return f"{LOOPBACK}:{port}"
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        probes = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]

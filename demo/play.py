@@ -1,0 +1,128 @@
+"""Runs the demo from start to end."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from placerd.core.errors import PlacerdError
+from placerd.core.logs import printable
+from placerd.daemon.status import Status
+from placerd.demo.cluster import Cluster, running_cluster
+from placerd.demo.feeder import Feeder
+from placerd.demo.interruption import Interruption
+from placerd.demo.record import PEER, Moment, Record
+from placerd.demo.screen import Show
+from placerd.demo.story import Story
+from placerd.demo.summary import Summary, summarise
+from placerd.demo.workload import prepare_workload
+
+POLL_S = 0.25
+# Generous, for a large model on a slow machine. A daemon that dies is noticed at once.
+START_TIMEOUT_S = 300.0
+# With some models the peer is no help, and the policy is right never to use it.
+PEER_GETS_WORK_WITHIN_S = 8.0
+# A socket's path may be 107 bytes long, and ours add 35 to the temporary folder's.
+LONGEST_TEMPORARY_PATH = 70
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    seconds: float
+    model: Path | None = None
+    images: Path | None = None
+    metrics_port: int | None = None
+
+
+def play(
+    options: Options, *, say: Callable[[str], None], screen: AbstractContextManager[Show]
+) -> Summary:
+    """Call on the main thread. An interrupted story still gets its summary."""
+    with Interruption() as interruption, _scratch_folder() as folder:
+        say("Preparing the model..." if options.model else "Preparing ResNet-18...")
+        workload = prepare_workload(folder, options.model, options.images)
+        for notice in workload.notices:
+            say(printable(notice))
+        story = Story.scaled_to(
+            length_s=options.seconds, input_bytes=workload.input_bytes, frame_s=workload.frame_s
+        )
+        record = Record(story, workload.name, alone_fps=1 / workload.frame_s)
+        feeder = Feeder(workload.samples)
+        model = {"model": str(workload.model_path), "input_shapes": workload.input_shapes}
+
+        say("Starting a broker and two daemons; the peer fetches the model from the head...")
+        with running_cluster(folder, story, model, options.metrics_port) as cluster:
+            _wait_for_peer(cluster)
+            say(f"To look inside: placerd status --watch -c {cluster.head.config_path}")
+            with feeder.feeding(cluster.head.frame_socket):
+                _wait_for_first_choice(cluster)
+                interruption.defer()
+                with screen as show:
+                    _tell(cluster, feeder, record, show, interruption)
+        return summarise(record, feeder, workload.notices, completed=not interruption.asked)
+
+
+def _tell(
+    cluster: Cluster, feeder: Feeder, record: Record, show: Show, interruption: Interruption
+) -> None:
+    story, started_s = record.story, time.monotonic()
+    while not interruption.asked and (elapsed_s := time.monotonic() - started_s) < story.length_s:
+        cluster.stage(story.chapter_at(elapsed_s))
+        if status := cluster.poll():
+            record.moments.append(_moment(elapsed_s, status, cluster, feeder, record))
+            show(record)
+        time.sleep(POLL_S)
+
+
+def _moment(
+    elapsed_s: float, status: Status, cluster: Cluster, feeder: Feeder, record: Record
+) -> Moment:
+    boards = {node.name: node.board for node in (cluster.head, cluster.peer)}
+    return Moment(
+        elapsed_s=elapsed_s,
+        chapter=record.story.chapter_at(elapsed_s),
+        status=status,
+        temperature_c={name: board.temperature_c for name, board in boards.items()},
+        clock_mhz={name: board.clock_khz // 1000 for name, board in boards.items()},
+        fps=record.recent_fps(elapsed_s, feeder.delivered),
+        delivered=feeder.delivered,
+        wrong=feeder.wrong,
+    )
+
+
+def _wait_for_peer(cluster: Cluster) -> None:
+    def joined(status: Status) -> bool:
+        return any(peer.usable for peer in status.peers)
+
+    if not _wait_until(cluster, joined, START_TIMEOUT_S):
+        logs = cluster.head.log_tail() + cluster.peer.log_tail()
+        raise PlacerdError(f"the peer did not join within {START_TIMEOUT_S:.0f} s{logs}")
+
+
+def _wait_for_first_choice(cluster: Cluster) -> None:
+    """The plan from before the peer joined was no choice, so the story must not start on it."""
+
+    def shared(status: Status) -> bool:
+        routes = status.plan.routes if status.plan else ()
+        return any(stage.node == PEER for route in routes for stage in route.stages)
+
+    _wait_until(cluster, shared, PEER_GETS_WORK_WITHIN_S)
+
+
+def _wait_until(cluster: Cluster, condition: Callable[[Status], bool], timeout_s: float) -> bool:
+    deadline_s = time.monotonic() + timeout_s
+    while time.monotonic() < deadline_s:
+        if (status := cluster.poll()) and condition(status):
+            return True
+        time.sleep(POLL_S / 2)
+    return False
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    parent = None if len(tempfile.gettempdir().encode()) <= LONGEST_TEMPORARY_PATH else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="placerd-", dir=parent) as folder:
+        yield Path(folder)

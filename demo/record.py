@@ -1,0 +1,78 @@
+"""What was seen during the story."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from placerd.daemon.status import Status
+from placerd.demo.story import Chapter, Story
+
+HEAD, PEER = NODES = ("head", "peer")
+FPS_WINDOW_S = 2.0
+
+
+class Moment(Struct, frozen=True, kw_only=True):
+    elapsed_s: float
+    chapter: Chapter
+    status: Status
+    """The head's."""
+    temperature_c: dict[str, float]
+    clock_mhz: dict[str, int]
+    """By node, like `temperature_c`: the virtual boards' own truth."""
+    fps: float
+    delivered: int
+    wrong: int
+
+    @property
+    def split(self) -> int | None:
+        return self.status.plan.split if self.status.plan else None
+
+    @property
+    def guarded(self) -> list[str]:
+        """The nodes whose guard has lowered their ceiling."""
+        return [board.node for board in (self.status, *self.status.peers) if board.guard]
+
+    @property
+    def agents_choice(self) -> bool:
+        """Whether the policy had both boards at its disposal, and no operator had overruled it."""
+        status = self.status
+        forced = status.paused or status.overrides or status.shedding
+        return not forced and any(peer.usable and not peer.shedding for peer in status.peers)
+
+    @property
+    def block_count(self) -> int:
+        return (self.status.model and self.status.model.blocks) or 1
+
+    @property
+    def asked_mhz(self) -> dict[str, int]:
+        """The plan's level for each node that it gives work. An idle node's says nothing."""
+        if not (plan := self.status.plan):
+            return {}
+        working = {stage.node for route in plan.routes for stage in route.stages}
+        return {
+            node: round(mhz)
+            for node in NODES
+            if node in working
+            for mhz in plan.clocks_mhz.get(node, {}).values()
+        }
+
+    @property
+    def measured_mbps(self) -> float | None:
+        return next((peer.bandwidth_mbps for peer in self.status.peers), None)
+
+
+@dataclass
+class Record:
+    story: Story
+    model_name: str
+    alone_fps: float
+    """Of one plain ONNX Runtime session on one core of this machine."""
+    moments: list[Moment] = field(default_factory=list)
+
+    def recent_fps(self, elapsed_s: float, delivered: int) -> float:
+        """The rate of checked results, as the client sees it."""
+        earlier = (m for m in reversed(self.moments) if m.elapsed_s <= elapsed_s - FPS_WINDOW_S)
+        if not self.moments or elapsed_s <= self.moments[0].elapsed_s:
+            return 0.0
+        then = next(earlier, self.moments[0])
+        return (delivered - then.delivered) / (elapsed_s - then.elapsed_s)

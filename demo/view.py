@@ -1,0 +1,180 @@
+"""The live view: every reading on one time axis, above the plan in force."""
+
+from collections.abc import Iterator
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from placerd.core.logs import printable
+from placerd.core.plan import Route
+from placerd.demo.chart import Strip, into_columns
+from placerd.demo.record import HEAD, NODES, PEER, Moment, Record
+from placerd.demo.story import CHAPTERS
+from placerd.demo.virtual_board import LEVELS_KHZ
+
+LABEL_WIDTH, VALUE_WIDTH = 14, 11
+MARGIN = LABEL_WIDTH + VALUE_WIDTH + 2
+NARROWEST_CHART = 15
+FULL_HEIGHT = 24
+ROUTE_LINES = 3
+NODE_STYLES = {HEAD: "cyan", PEER: "magenta"}
+WARM_BELOW_LIMIT_C = 8
+
+
+class LiveView:
+    """A rich renderable that fits itself to the terminal."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._now = record.moments[-1]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        chart_width = options.max_width - MARGIN
+        lines = [
+            self._title(options.max_width),
+            Text(self._record.story.disclaimer, "dim"),
+            Text(),
+            *self._charts(chart_width, tall=console.height >= FULL_HEIGHT),
+            Text(),
+            Text(self._now.chapter.caption, "bold yellow"),
+            *self._plan(chart_width),
+            self._counts(),
+        ]
+        for line in lines:
+            line.truncate(options.max_width, overflow="ellipsis")
+            yield line
+
+    def _title(self, width: int) -> Text:
+        title = Text.assemble(("placerd demo", "bold"), f"  {printable(self._record.model_name)}")
+        clock = f" {self._now.elapsed_s:.0f} s of {self._record.story.length_s:.0f}"
+        title.truncate(max(0, width - len(clock)), pad=True)
+        return title.append(clock, "dim")
+
+    def _charts(self, width: int, *, tall: bool) -> Iterator[Text]:
+        columns = into_columns(self._record, width) if width >= NARROWEST_CHART else []
+        if columns:
+            yield self._timeline(width)
+        for strip in self._strips():
+            *upper, lowest = strip.draw(columns, strip.height if tall and columns else 1)
+            for line in upper:
+                yield Text(" " * MARGIN) + line
+            label = Text(strip.label.ljust(LABEL_WIDTH))
+            for node, style in NODE_STYLES.items():
+                label.highlight_regex(f"^{node}", style)
+            value = strip.text(self._now).rjust(VALUE_WIDTH)
+            yield Text.assemble(label, (value, "bold"), "  ", lowest)
+
+    def _timeline(self, width: int) -> Text:
+        line = Text(" " * MARGIN)
+        edges = [int(chapter.starts_at * width) for chapter in CHAPTERS] + [width]
+        for chapter, start, end in zip(CHAPTERS, edges, edges[1:], strict=False):
+            style = "bold yellow" if chapter == self._now.chapter else "dim"
+            line.append(f"╷{chapter.title}"[: end - start].ljust(end - start), style)
+        return line
+
+    def _strips(self) -> Iterator[Strip]:
+        record = self._record
+        yield Strip(
+            label="frames/s",
+            value=lambda m: m.fps,
+            text=lambda m: f"{m.fps:.1f}",
+            low=0,
+            high=max(2 * record.alone_fps, *(m.fps for m in record.moments)),
+            style=lambda _: "green",
+            height=3,
+        )
+        yield Strip(
+            label="link, measured",
+            value=lambda m: m.measured_mbps or 0,
+            text=lambda m: mbps_text(m.measured_mbps),
+            low=0,
+            high=record.story.good_link_mbps,
+            style=lambda _: "blue",
+        )
+        yield Strip(
+            label="cut",
+            value=lambda m: m.split or 0,
+            text=lambda m: f"{m.split} of {m.block_count}",
+            low=0,
+            high=self._now.block_count,
+            style=lambda _: "white",
+        )
+        for node in NODES:
+            yield from self._board_strips(node)
+
+    def _board_strips(self, node: str) -> Iterator[Strip]:
+        limit_c = self._now.status.temperature_limit_c
+        yield Strip(
+            label=f"{node} heat",
+            value=lambda m: m.temperature_c[node],
+            text=lambda m: f"{m.temperature_c[node]:.0f} °C",
+            low=35,
+            high=limit_c + 5,
+            style=lambda value_c: _heat_style(limit_c - value_c),
+            height=2,
+        )
+        yield Strip(
+            label=f"{node} clock",
+            value=lambda m: m.clock_mhz[node],
+            text=lambda m: f"{m.clock_mhz[node]} MHz",
+            low=0,
+            # Above the top level, which leaves a gap under the strip above.
+            high=LEVELS_KHZ[-1] / 750,
+            style=lambda _: NODE_STYLES[node],
+        )
+
+    def _plan(self, width: int) -> Iterator[Text]:
+        plan = self._now.status.plan
+        asked = ", ".join(f"{node} {mhz:.0f}" for node, mhz in self._now.asked_mhz.items())
+        heading = Text.assemble((printable(self._now.status.policy), "bold"), f" asks: {asked} MHz")
+        if plan and plan.predicted:
+            heading.append(f"; limited by {plan.predicted.bottleneck}", "dim")
+        if self._now.guarded:
+            heading.append(f"; guard on: {', '.join(self._now.guarded)}", "red")
+        yield heading
+        routes = sorted(plan.routes if plan else (), key=lambda route: -route.share)[:ROUTE_LINES]
+        for route in routes:
+            yield self._route(route, width)
+        # A steady height keeps the lines below from jumping.
+        yield from (Text() for _ in range(ROUTE_LINES - len(routes)))
+
+    def _route(self, route: Route, width: int) -> Text:
+        line = Text(f"{route.share:.0%} of frames".rjust(MARGIN - 2) + "  ")
+        if width < NARROWEST_CHART:
+            return Text(f"{route.share:4.0%} {route.label}")
+        for stage in route.stages:
+            start, end = (round(width * block / self._now.block_count) for block in stage.span)
+            names = (f"{stage.node}: blocks {stage.start}–{stage.end - 1}", stage.node, "")
+            name = next(name for name in names if len(name) <= end - start)
+            line.append(name.center(end - start), f"black on {NODE_STYLES[stage.node]}")
+        return line
+
+    def _counts(self) -> Text:
+        now = self._now
+        return Text.assemble(
+            f"{now.delivered} results checked, ",
+            (f"{now.wrong} wrong", "bold red" if now.wrong else "green"),
+            (f".  One board alone does {self._record.alone_fps:.1f} frames/s.", "dim"),
+        )
+
+
+def plain_line(moment: Moment) -> str:
+    """The same readings for a log or a pipe."""
+    boards = "  ".join(
+        f"{node} {moment.temperature_c[node]:.0f} C {moment.clock_mhz[node]:4} MHz"
+        for node in NODES
+    )
+    return (
+        f"{moment.elapsed_s:3.0f} s {moment.fps:6.1f} frames/s  {boards}  "
+        f"link {mbps_text(moment.measured_mbps):>10}  cut {moment.split} of {moment.block_count}"
+    )
+
+
+def mbps_text(mbps: float | None) -> str:
+    return "unknown" if mbps is None else f"{mbps:.{1 if mbps < 10 else 0}f} Mbit/s"
+
+
+def _heat_style(headroom_c: float) -> str:
+    if headroom_c > WARM_BELOW_LIMIT_C:
+        return "bright_black"
+    return "yellow" if headroom_c > 0 else "red"
