@@ -36,6 +36,8 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     """The head's clock while it was timed."""
     note: str | None = None
     """Why the model cannot be cut, for example."""
+    picture_size: tuple[int, int] | None = None
+    """Width and height, if the model takes a picture."""
 
     @property
     def block_count(self) -> int:

@@ -1,0 +1,171 @@
+"""Runs consecutive blocks as one fused ONNX Runtime session, and keeps sessions for reuse."""
+
+import contextlib
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Iterable, Sequence
+
+import onnxruntime
+import psutil
+
+from placerd.core.plan import Span
+from placerd.pipeline.codecs import Tensors
+from placerd.pipeline.graph import ModelGraph
+from placerd.pipeline.graph_walk import ModelError
+from placerd.pipeline.store_package import WEIGHTS_LOCATION
+
+log = logging.getLogger(__name__)
+
+CPU_ONLY = ("CPUExecutionProvider",)
+_FATAL_ONLY = 4
+
+
+class StageSession:
+    """Blocks that are ready to run. Any thread may run them."""
+
+    def __init__(
+        self,
+        graph: ModelGraph,
+        span: Span,
+        *,
+        threads: int = 1,
+        providers: Sequence[str] = CPU_ONLY,
+    ) -> None:
+        model = graph.extract(span)
+        self.span = span
+        self._label = f"blocks {span[0]}:{span[1]} of {graph.name}"
+        self._inputs = [value.name for value in model.graph.input]
+        self._made = [value.name for value in model.graph.output]
+        self._crossing = graph.package.cuts[span[1]]
+        self.memory_bytes = graph.memory_bytes(span)
+        options = _options(threads, graph.package.weights)
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model.SerializeToString(),
+                options,
+                usable_providers(tuple(providers)),
+                enable_fallback=False,
+            )
+        except Exception as error:
+            raise ModelError(f"ONNX Runtime cannot load {self._label}: {error}") from error
+        finally:
+            graph.package.release_pages()
+            return_free_memory()
+
+    def run(self, tensors: Tensors) -> Tensors:
+        """From all that crosses the cut before these blocks to all that crosses the one after."""
+        try:
+            made = self._session.run(self._made, {name: tensors[name] for name in self._inputs})
+            known = tensors | dict(zip(self._made, made, strict=True))
+            return {name: known[name] for name in self._crossing}
+        except KeyError as error:
+            raise ModelError(f"{self._label} need the tensor {error}") from error
+        except Exception as error:
+            raise ModelError(f"{self._label} failed: {error}") from error
+
+
+class StageCache:
+    """The stages that plans use, and as many former ones as `spare_bytes` allows.
+
+    Any thread may use it. A build holds up other builds, but not stages that are ready.
+    """
+
+    def __init__(
+        self,
+        graph: ModelGraph,
+        *,
+        threads: int = 1,
+        providers: Sequence[str] = CPU_ONLY,
+        spare_bytes: int = 0,
+    ) -> None:
+        self._graph = graph
+        self._threads = threads
+        self._providers = providers
+        self._spare_bytes = spare_bytes
+        self._stages: dict[Span, StageSession] = {}  # The least recently used first.
+        self._kept: frozenset[Span] = frozenset()
+        self._lock = threading.Lock()
+        self._building = threading.Lock()
+
+    @property
+    def ready_spans(self) -> tuple[Span, ...]:
+        with self._lock:
+            return tuple(sorted(self._stages))
+
+    @property
+    def session_bytes(self) -> int:
+        """An estimate, on the same terms as a profile's `memory_bytes`."""
+        with self._lock:
+            return sum(stage.memory_bytes for stage in self._stages.values())
+
+    def get(self, span: Span) -> StageSession:
+        """The stage, built now if need be."""
+        if stage := self._use(span):
+            return stage
+        with self._building:
+            return self._use(span) or self._build(span)
+
+    def keep(self, spans: Iterable[Span]) -> None:
+        """Say which stages must not be dropped from now on. This builds nothing."""
+        self._kept = frozenset(spans)
+        self._drop_spares(self._spare_bytes)
+
+    def _use(self, span: Span) -> StageSession | None:
+        with self._lock:
+            if stage := self._stages.pop(span, None):
+                self._stages[span] = stage
+            return stage
+
+    def _build(self, span: Span) -> StageSession:
+        tight = self._graph.memory_bytes(span) > available_bytes()
+        self._drop_spares(0 if tight else self._spare_bytes)
+        stage = StageSession(self._graph, span, threads=self._threads, providers=self._providers)
+        with self._lock:
+            self._stages[span] = stage
+        return stage
+
+    def _drop_spares(self, limit_bytes: int) -> None:
+        with self._lock:
+            spares = [span for span in self._stages if span not in self._kept]
+            dropped = []
+            while sum(self._stages[span].memory_bytes for span in spares) > limit_bytes:
+                dropped.append(self._stages.pop(spares.pop(0)))
+        if dropped:
+            dropped.clear()
+            return_free_memory()
+
+
+@functools.cache
+def usable_providers(wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that this ONNX Runtime has. A missing accelerator is no reason to stop."""
+    available = onnxruntime.get_available_providers()
+    for name in wanted:
+        if name not in available:
+            log.warning("this ONNX Runtime has no %s, only %s", name, ", ".join(available))
+    return tuple(name for name in wanted if name in available) or CPU_ONLY
+
+
+def available_bytes() -> int:
+    return int(psutil.virtual_memory().available)
+
+
+def return_free_memory() -> None:
+    """Building a session frees several copies of its weights, which glibc would hold on to."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _options(threads: int, weights: memoryview) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Failures come back as exceptions; the log would repeat them for every frame.
+    options.log_severity_level = _FATAL_ONLY
+    # Threads that spin between frames heat the board and do nothing else.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if weights:
+        options.add_external_initializers_from_files_in_memory(
+            [WEIGHTS_LOCATION], [weights], [len(weights)]
+        )
+    return options
