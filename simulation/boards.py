@@ -4,15 +4,15 @@ Heating is fitted to stressberry's logs (Nico Schlömer and contributors), and v
 sbc-bench's (Thomas Kaiser and submitters). docs/simulation.md says which figures are assumed.
 """
 
+import math
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from placerd.core.board import BoardSpec, FrequencyDomain, PowerModel
 
 DOMAIN = "policy0"
 GIB = 1 << 30
-
-# The rise in a Pi 4's draw from idle to full load. A cooling's rises are for this much heat.
-REFERENCE_HEAT_W = 2.6
 
 
 class Cooling(Struct, frozen=True):
@@ -23,6 +23,18 @@ class Cooling(Struct, frozen=True):
     chip_time_s: float
     case_rise_c: float
     case_time_s: float
+
+    @property
+    def rise_c(self) -> float:
+        return self.chip_rise_c + self.case_rise_c
+
+    def scaled(self, heat_ratio: float) -> "Cooling":
+        """The same cooling on a board that makes `heat_ratio` times the heat."""
+        return replace(
+            self,
+            chip_rise_c=heat_ratio * self.chip_rise_c,
+            case_rise_c=heat_ratio * self.case_rise_c,
+        )
 
 
 COOLINGS = {
@@ -41,7 +53,7 @@ COOLINGS = {
 }
 
 # Assumed: a machine whose own fans keep it far from any limit.
-SERVER_COOLING = Cooling(35.0, 0.2, 3.0, 0.2, 60)
+SERVER_COOLING = Cooling(35.0, 10.0, 3.0, 10.0, 60)
 
 
 class BoardKind(Struct, frozen=True, kw_only=True):
@@ -66,6 +78,11 @@ class BoardKind(Struct, frozen=True, kw_only=True):
     def levels_khz(self) -> tuple[int, ...]:
         return tuple(self.volts_by_khz)
 
+    @property
+    def rest_w(self) -> float:
+        """Idle at the lowest level."""
+        return self.base_w + (self.idle_w - self.base_w) * self.switching_ratio(self.levels_khz[0])
+
     def switching_ratio(self, level_khz: int) -> float:
         """Frequency times voltage squared, as a share of that at the top level."""
         top_khz = max(self.volts_by_khz)
@@ -78,11 +95,11 @@ class BoardKind(Struct, frozen=True, kw_only=True):
         domain = FrequencyDomain(
             name=DOMAIN, frequencies_khz=self.levels_khz, cpu_count=self.cpu_count
         )
-        volts = list(self.volts_by_khz.values())
-        exponent = 1.0 if volts[-1] < 1.1 * volts[0] else 2.0
-        power = PowerModel(
-            idle_w=(self.base_w + self.idle_w) / 2, busy_w=self.busy_w, clock_exponent=exponent
-        )
+        lowest_khz, top_khz = self.levels_khz[0], self.levels_khz[-1]
+        exponent = 1.0
+        if lowest_khz < top_khz:
+            exponent = math.log(self.switching_ratio(lowest_khz), lowest_khz / top_khz)
+        power = PowerModel(idle_w=self.rest_w, busy_w=self.busy_w, clock_exponent=exponent)
         return BoardSpec(model=self.name, domains=(domain,) if has_cpufreq else (), power=power)
 
 
@@ -93,7 +110,7 @@ def _steps(first_mhz: int, *volts: float) -> dict[int, float]:
 PI3 = BoardKind(
     name="Raspberry Pi 3 Model B Plus",
     volts_by_khz=_steps(600, 1.2, *[1.231] * 6, 1.325, 1.325),
-    base_w=1.8,
+    base_w=1.6,
     idle_w=2.3,
     busy_w=5.1,
     speed=0.45,
@@ -102,23 +119,34 @@ PI3 = BoardKind(
     soft_limit=(60.0, 1_200_000),
 )
 
-PI4 = BoardKind(
+PI4_BOOSTED = BoardKind(
+    name="Raspberry Pi 4 Model B at 1800 MHz",
+    volts_by_khz=_steps(600, *[0.844] * 10, 0.866, 0.888, 0.910),
+    base_w=2.5,
+    idle_w=3.61,
+    busy_w=5.71,
+    speed=1.17,
+    cpu_speed=1.2,
+    memory_bytes=3 * GIB,
+)
+
+# The metered board's draw, carried down to 1500 MHz by its frequency and voltage.
+PI4 = replace(
+    PI4_BOOSTED,
     name="Raspberry Pi 4 Model B",
-    volts_by_khz=_steps(600, *[0.894] * 10),
-    base_w=2.7,
-    idle_w=3.3,
-    busy_w=5.5,
+    volts_by_khz=_steps(600, *[0.844] * 10),
+    idle_w=3.30,
+    busy_w=4.80,
     speed=1.0,
     cpu_speed=1.0,
-    memory_bytes=3 * GIB,
 )
 
 PI5 = BoardKind(
     name="Raspberry Pi 5 Model B",
-    volts_by_khz=_steps(1500, 0.735, 0.795, 0.808, 0.818, 0.831, 0.843, 0.856, 0.867, 0.879, 0.892),
-    base_w=2.7,
-    idle_w=4.1,
-    busy_w=7.4,
+    volts_by_khz=_steps(1500, 0.72, 0.76, 0.77, 0.785, 0.8, 0.815, 0.825, 0.84, 0.855, 0.87),
+    base_w=2.0,
+    idle_w=3.79,
+    busy_w=7.46,
     speed=2.6,
     cpu_speed=2.6,
     memory_bytes=7 * GIB,

@@ -5,7 +5,7 @@ import random
 
 from placerd.controllers.guard import ThermalGuard
 from placerd.core.board import BoardState, ClockRequest, Reading, ThrottleReason
-from placerd.simulation.boards import DOMAIN, REFERENCE_HEAT_W
+from placerd.simulation.boards import DOMAIN
 from placerd.simulation.world import NodeSetup
 
 # Raspberry Pi's firmware slows the cores progressively between these temperatures.
@@ -33,7 +33,7 @@ class SimulatedBoard:
         self._guard = ThermalGuard(self.spec)
         self._levels_khz = setup.kind.levels_khz
         self._switching = {khz: setup.kind.switching_ratio(khz) for khz in self._levels_khz}
-        self._rest_w = self._draw_w(0.0, self._levels_khz[0], self._levels_khz[0])
+        self._rest_w = setup.kind.rest_w
 
         self._ceiling_khz = self._clock_khz = self._levels_khz[-1]
         self._idle_khz = self._levels_khz[0]
@@ -43,11 +43,10 @@ class SimulatedBoard:
         self.power_w = self._rest_w
 
         cooling = setup.cooling
-        heat_ratio = setup.warmth_ratio * (setup.kind.busy_w - self._rest_w) / REFERENCE_HEAT_W
         air_c = cooling.idle_c + setup.ambient_rise_c.at(0)
         # Whatever ran before was held under the same limit, with room for the chip's own rise.
         warmest_c = max(air_c, limit_c - cooling.chip_rise_c)
-        self._case_c = min(air_c + heat_ratio * cooling.case_rise_c, warmest_c)
+        self._case_c = min(air_c + setup.warmth_ratio * cooling.case_rise_c, warmest_c)
         self._chip_rise_c = 0.0
         self._sensor_c = self._case_c
         self.state = self._sense(0.0)
@@ -87,8 +86,10 @@ class SimulatedBoard:
             self._sagging_until_s = now_s + elapsed_s + UNDER_VOLTAGE_S
 
         failure = setup.fan_failure
-        cooling = failure.cooling if failure and now_s >= failure.time_s else setup.cooling
-        heat_ratio = self.heat_w / REFERENCE_HEAT_W
+        cooling = setup.cooling
+        if failure and failure.start_s <= now_s < failure.end_s:
+            cooling = failure.cooling
+        heat_ratio = self.heat_w / (setup.kind.busy_w - self._rest_w)
         air_c = cooling.idle_c + setup.ambient_rise_c.at(now_s) + air_rise_c
         case_c = air_c + heat_ratio * cooling.case_rise_c
         self._case_c = settle(self._case_c, case_c, elapsed_s, cooling.case_time_s)

@@ -13,6 +13,7 @@ from placerd.simulation.boards import (
     GPU_SERVER,
     PI3,
     PI4,
+    PI4_BOOSTED,
     PI5,
     SERVER_COOLING,
     BoardKind,
@@ -50,7 +51,7 @@ def training_scenario(
     node_count = node_count or int(rng.choice(list(_NODE_COUNTS), p=list(_NODE_COUNTS.values())))
     limit_c = _pick(rng, (60.0, 65.0, 70.0, 75.0, 75.0, 75.0, 80.0))
     workload = generate_workload(rng)
-    head = _node(rng, "head", _pick(rng, (PI3, PI4, PI4, PI4, PI5, PI5)), limit_c)
+    head = _node(rng, "head", _pick(rng, (PI3, PI4, PI4, PI4_BOOSTED, PI5, PI5)), limit_c)
     peers = [_peer(rng, f"peer{index}", head.kind, limit_c) for index in range(1, node_count)]
 
     alone_ms = workload.costs.time_ms(0, workload.costs.block_count) / head.kind.speed
@@ -63,12 +64,13 @@ def training_scenario(
         offered_fps=offered_fps,
         temperature_limit_c=limit_c,
         overlap_ratio=rng.uniform(0.7, 1.0),
+        period_s=_pick(rng, (0.5, 1.0, 1.0, 1.0)),
         duration_s=DURATION_S,
     )
 
 
 def _pick(rng: np.random.Generator, options: Sequence[T]) -> T:
-    return options[rng.integers(len(options))]
+    return options[int(rng.integers(len(options)))]
 
 
 def _spells(rng: np.random.Generator, usual: float, low: float, high: float) -> Trace:
@@ -82,31 +84,29 @@ def _spells(rng: np.random.Generator, usual: float, low: float, high: float) -> 
 def _cooling(rng: np.random.Generator) -> Cooling:
     if rng.random() < 0.25:
         # Small and light: it reaches its temperature in seconds.
-        return Cooling(45.0, rng.uniform(0, 6), 2.0, rng.uniform(15, 45), log_uniform(rng, 6, 30))
+        return Cooling(45.0, rng.uniform(0, 6), 2.0, rng.uniform(15, 45), log_uniform(rng, 5, 30))
     measured = COOLINGS[_pick(rng, (*TRAINING_COOLINGS, "rpi3b-naked", "rpi3b-naked"))]
-    scale = rng.uniform(0.7, 1.4)
-    return replace(
-        measured, chip_rise_c=measured.chip_rise_c * scale, case_rise_c=measured.case_rise_c * scale
-    )
+    return measured.scaled(rng.uniform(0.7, 1.5))
 
 
 def _node(rng: np.random.Generator, name: str, kind: BoardKind, limit_c: float) -> NodeSetup:
     cooling = _cooling(rng)
     # Half the boards stand where full load would take them near the limit or past it.
-    rise_c = cooling.chip_rise_c + cooling.case_rise_c
-    headroom_c = rise_c * (rng.uniform(0.55, 1.1) if rng.random() < 0.5 else rng.uniform(1.1, 2.5))
+    headroom_ratio = rng.uniform(0.55, 1.1) if rng.random() < 0.5 else rng.uniform(1.1, 2.5)
+    headroom_c = headroom_ratio * cooling.rise_c
     ambient_c = max(-15.0, limit_c - max(headroom_c, 9.0) - cooling.idle_c)
     changes = rng.random() < 0.3
     ambient = _spells(rng, ambient_c, ambient_c - 8, ambient_c + 8)
-    without_fan = replace(cooling, case_rise_c=cooling.case_rise_c * 1.5 + 10)
-    failure = FanFailure(rng.uniform(0, DURATION_S * 0.7), without_fan)
+    without_fan = replace(cooling, case_rise_c=cooling.case_rise_c + rng.uniform(10, 30))
+    stops_s = rng.uniform(0, DURATION_S * 0.7)
+    failure = FanFailure(without_fan, stops_s, stops_s + rng.uniform(20, DURATION_S))
     return NodeSetup(
         name=name,
         kind=kind,
         cooling=cooling,
         ambient_rise_c=ambient if changes else Trace.constant(ambient_c),
         warmth_ratio=rng.uniform(0, 1),
-        fan_failure=failure if rng.random() < 0.15 else None,
+        fan_failure=failure if rng.random() < 0.2 else None,
         other_load_ratio=_spells(rng, 0.0, 0.1, 0.6) if rng.random() < 0.25 else NOTHING,
         has_cpufreq=rng.random() > 0.06,
         has_sensor=rng.random() > 0.02,
@@ -114,7 +114,7 @@ def _node(rng: np.random.Generator, name: str, kind: BoardKind, limit_c: float) 
 
 
 def _peer(rng: np.random.Generator, name: str, head: BoardKind, limit_c: float) -> NodeSetup:
-    kind = head if rng.random() < 0.6 else _pick(rng, (PI3, PI4, PI5, PI5, GPU_SERVER))
+    kind = head if rng.random() < 0.6 else _pick(rng, (PI3, PI4, PI4_BOOSTED, PI5, PI5, GPU_SERVER))
     if kind is GPU_SERVER:
         node = NodeSetup(name=name, kind=kind, cooling=SERVER_COOLING, has_cpufreq=False)
     else:

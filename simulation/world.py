@@ -14,9 +14,10 @@ SATURATING = Trace.constant(math.inf)
 
 
 class FanFailure(Struct, frozen=True):
-    time_s: float
     cooling: Cooling
-    """From then on."""
+    """While the fan stands still."""
+    start_s: float
+    end_s: float = math.inf
 
 
 class NodeSetup(Struct, frozen=True, kw_only=True):
