@@ -30,3 +30,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     """The reward per step that the cost model expects, net of the cost of switching."""
     origin: str
     """The search that proposed it, such as `current`."""
+    switch_cost: float = 0.0
+    reward_now: float = 0.0
+    """Expected for the next period, before the cost of switching."""
+    reward_sustained: float = 0.0
+    """Expected once the temperatures have settled, before the cost of switching."""

@@ -1,0 +1,134 @@
+"""One decision: turns the searches' proposals into a ranked shortlist."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from placerd.core.cost import CostModel, Load
+from placerd.core.cost_node import Level
+from placerd.core.pins import apply_pin
+from placerd.core.plan import Plan, Route
+from placerd.core.prediction import Candidate
+from placerd.core.proposals import SHORT_HORIZON_S, Proposal, Proposer
+from placerd.core.scoring import Scorer
+from placerd.core.search import Conditions, Mix, RouteSearch
+from placerd.core.tuning import Tuning
+from placerd.core.validation import plan_can_run, routes_can_run
+
+MOST_CANDIDATES = 15
+# As shares of the cost of building sessions. Even a free change must gain something, or noise
+# would send the peers a new plan every period.
+REROUTE_COST = 0.25
+RETUNE_COST = 0.05
+
+
+class Decision:
+    def __init__(
+        self, model: CostModel, search: RouteSearch, tuning: Tuning, *, switch_cost: float
+    ) -> None:
+        self._model = model
+        self._search = search
+        self._switch_cost = switch_cost
+        self._scorer = Scorer(model, tuning)
+        self.proposer = Proposer(model, search, tuning)
+        observation = model.observation
+        self._incumbent = observation.pending or observation.plan
+        self._incumbent_routes = {route.stages for route in self._incumbent.routes}
+        self._heat_now = [node.allowed_heat(SHORT_HORIZON_S, 0.0) for node in model.nodes]
+        self._heat_sustained = [node.allowed_heat(math.inf, 0.0) for node in model.nodes]
+        self._proposals: dict[object, tuple[Candidate, Proposal]] = {}
+
+    def shortlist(self) -> tuple[Candidate, ...]:
+        observation = self._model.observation
+        for origin, plan in (("pending", observation.pending), ("current", observation.plan)):
+            if plan and plan_can_run(plan, observation) and apply_pin(plan, observation) == plan:
+                self._consider(self._proposal(plan, origin), plan)
+        pinned = observation.pin.routes
+        if pinned and routes_can_run(pinned, observation):
+            self._consider_all(
+                [self.proposer.clocked("pinned", self._search.mix_of(pinned))], pinned
+            )
+        else:
+            pinned = None
+            self._consider_all(self.proposer.searched(self._search.mix_of(self._incumbent.routes)))
+        if not self._proposals:
+            self._consider(self.proposer.clocked("no_route", {}))
+        _, best = max(self._proposals.values(), key=lambda pair: pair[0].score)
+        self._consider_all(self.proposer.reclocked(best, reshare=pinned is None), pinned)
+        candidates = [candidate for candidate, _ in self._proposals.values()]
+        candidates.sort(key=lambda candidate: -candidate.score)
+        surplus = [c for c in candidates[1:] if c.origin not in ("current", "pending")]
+        for _ in range(len(candidates) - MOST_CANDIDATES):
+            candidates.remove(surplus.pop())
+        return tuple(candidates)
+
+    def assess(self, plan: Plan, origin: str) -> Candidate:
+        proposal = self._proposal(plan, origin)
+        return self._candidate(plan, origin, proposal.mix, proposal.levels)
+
+    def share_out(self, routes: Sequence[Route]) -> tuple[Route, ...]:
+        nodes = self._model.nodes
+        flat_out = Conditions(
+            [node.levels[-1] for node in nodes], [math.inf] * len(nodes), math.inf
+        )
+        among = self._search.only(self._search.mix_of(routes))
+        return self._routes(self._search.best_mix(flat_out, among))
+
+    def _routes(self, mix: Mix) -> tuple[Route, ...]:
+        return tuple(Route(self._search.routes[number], share) for number, share in mix.items())
+
+    def _proposal(self, plan: Plan, origin: str) -> Proposal:
+        levels = [node.level_of(plan.clocks.get(node.name, {})) for node in self._model.nodes]
+        return Proposal(origin, self._search.mix_of(plan.routes), levels)
+
+    def _consider_all(
+        self, proposals: Iterable[Proposal], routes: tuple[Route, ...] | None = None
+    ) -> None:
+        for proposal in proposals:
+            if proposal.mix:
+                self._consider(proposal, routes and Plan(routes, self._clocks(proposal.levels)))
+
+    def _consider(self, proposal: Proposal, plan: Plan | None = None) -> None:
+        """Add a candidate, unless an earlier one is the same."""
+        origin, mix, levels = proposal
+        key = (frozenset(mix.items()), *(tuple(level.clocks.values()) for level in levels))
+        if key in self._proposals:
+            return
+        if not plan:
+            plan = Plan(self._routes(mix), self._clocks(levels))
+        self._proposals[key] = (self._candidate(plan, origin, mix, levels), proposal)
+
+    def _clocks(self, levels: Sequence[Level]) -> dict[str, dict[str, int]]:
+        pairs = zip(self._model.names, levels, strict=True)
+        return {name: dict(level.clocks) for name, level in pairs if level.clocks}
+
+    def _candidate(self, plan: Plan, origin: str, mix: Mix, levels: Sequence[Level]) -> Candidate:
+        load = self._search.load(mix)
+        prediction = self._model.predict(load, levels, self._model.allowed_heat)
+        reward = self._scorer.reward(prediction)
+        switch_cost = self._change(plan, mix) * self._scorer.gain_unit(prediction)
+        return Candidate(
+            plan=plan,
+            prediction=prediction,
+            score=reward - switch_cost,
+            origin=origin,
+            switch_cost=switch_cost,
+            reward_now=self._reward_within(self._heat_now, load, levels, reward),
+            reward_sustained=self._reward_within(self._heat_sustained, load, levels, reward),
+        )
+
+    def _reward_within(
+        self, allowed_heat: Sequence[float], load: Load, levels: Sequence[Level], planned: float
+    ) -> float:
+        rows = zip(levels, allowed_heat, self._model.allowed_heat, strict=True)
+        if all(level.heat <= min(first, second) for level, first, second in rows):
+            return planned
+        return self._scorer.reward(self._model.predict(load, levels, allowed_heat))
+
+    def _change(self, plan: Plan, mix: Mix) -> float:
+        """The relative gain that would make changing to this plan worthwhile."""
+        if plan == self._incumbent:
+            return 0.0
+        if any(self._search.new_sessions[number] for number in mix):
+            return self._switch_cost
+        rerouted = any(route.stages not in self._incumbent_routes for route in plan.routes)
+        return self._switch_cost * (REROUTE_COST if rerouted else RETUNE_COST)
