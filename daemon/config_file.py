@@ -32,6 +32,7 @@ __all__ = [
     "load_config",
     "masked",
     "parse_address",
+    "parse_config",
     "read_key",
     "read_mqtt_password",
     "salvage_config",
@@ -59,23 +60,23 @@ def load_config(
     """
     draft = _Draft(path or DEFAULT_CONFIG_PATH)
     if path or DEFAULT_CONFIG_PATH.exists():
-        draft.read_file()
+        draft.read(config_yaml.read_text(draft.path))
     draft.read_environment(environ)
-    config = draft.build()
-    if not draft.errors:
-        draft.blame(config_rules.conflicts(config))
-    if check_files and not draft.errors:
-        draft.blame(config_rules.file_faults(config))
-    if draft.errors:
-        raise ConfigError("\n".join(draft.errors))
-    return config
+    return draft.checked(files=check_files)
+
+
+def parse_config(text: str, path: Path) -> Config:
+    """What `text` would mean if it were saved at `path`, whatever the environment says."""
+    draft = _Draft(path)
+    draft.read(text)
+    return draft.checked(files=False)
 
 
 def salvage_config(path: Path | None) -> Config:
     """Whatever can still be read, for commands that must work beside a broken config."""
     draft = _Draft(path or DEFAULT_CONFIG_PATH)
     with contextlib.suppress(ConfigError):
-        draft.read_file()
+        draft.read(config_yaml.read_text(draft.path))
     draft.read_environment(os.environ)
     return draft.build()
 
@@ -102,8 +103,8 @@ class _Draft:
     places: dict[str, str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
-    def read_file(self) -> None:
-        root = config_yaml.parse(config_yaml.read_text(self.path), str(self.path))
+    def read(self, text: str) -> None:
+        root = config_yaml.parse(text, str(self.path))
         if root is None:
             return
         for section, body, _ in self._entries(root, parent=None):
@@ -130,7 +131,17 @@ class _Draft:
             given[section][name] = value
         return Config(**{name: struct(**given[name]) for name, struct in _SECTIONS.items()})
 
-    def blame(self, faults: Iterator[config_rules.Fault]) -> None:
+    def checked(self, *, files: bool) -> Config:
+        config = self.build()
+        if not self.errors:
+            self._blame(config_rules.conflicts(config))
+        if files and not self.errors:
+            self._blame(config_rules.file_faults(config))
+        if self.errors:
+            raise ConfigError("\n".join(self.errors))
+        return config
+
+    def _blame(self, faults: Iterator[config_rules.Fault]) -> None:
         for key, problem in faults:
             self.errors.append(f"{self.places.get(key, self.path)}: {key}: {problem}")
 

@@ -33,8 +33,10 @@ def read_key_file(path: Path) -> bytes:
 def read_mqtt_password(config: Config) -> str | None:
     """From `mqtt.password_file`, or else the systemd credential `mqtt.password`."""
     path = config.mqtt.password_file or _credential("mqtt.password")
-    if path is None:
-        return None
+    return read_password_file(path) if path else None
+
+
+def read_password_file(path: Path) -> str:
     try:
         password = _as_utf8(_read(path)).decode().rstrip("\r\n")
     except UnicodeDecodeError:
@@ -45,8 +47,9 @@ def read_mqtt_password(config: Config) -> str | None:
 
 
 def _credential(name: str) -> Path | None:
-    folder = os.environ.get("CREDENTIALS_DIRECTORY")
-    return Path(folder, name) if folder and Path(folder, name).exists() else None
+    """Outside the service, `check` and `ctl` use those that the running service was given."""
+    path = Path(os.environ.get("CREDENTIALS_DIRECTORY", "/run/credentials/placerd.service"), name)
+    return path if os.access(path, os.R_OK) else None
 
 
 def _read(path: Path) -> bytes:
