@@ -32,7 +32,7 @@ class LocalPolicy:
 
     def decide(self, observation: Observation, planner: Planner) -> Plan:
         route = Route.whole(observation.head, observation.profile.block_count)
-        return _at_top_clocks((route,), observation, planner)
+        return _as_found((route,), observation, planner)
 
 
 class FixedPolicy:
@@ -58,7 +58,7 @@ class FixedPolicy:
         if route is None:
             return LocalPolicy().decide(observation, planner)
         self._split = route.split(head)
-        return _at_top_clocks((route,), observation, planner)
+        return _as_found((route,), observation, planner)
 
 
 class DealPolicy:
@@ -71,7 +71,7 @@ class DealPolicy:
             for peer in _peers(observation)
             for codec in usable_codecs(observation, 0)
         ]
-        return _at_top_clocks(planner.share_out(routes), observation, planner)
+        return _as_found(planner.share_out(routes), observation, planner)
 
 
 def _peers(observation: Observation) -> list[str]:
@@ -86,10 +86,8 @@ def _best(routes: list[Route], planner: Planner) -> Route | None:
     return max(routes, key=reward, default=None)
 
 
-def _at_top_clocks(routes: tuple[Route, ...], observation: Observation, planner: Planner) -> Plan:
-    """Heat is left to the guard. Routes that cannot run now give way to the planner's."""
+def _as_found(routes: tuple[Route, ...], observation: Observation, planner: Planner) -> Plan:
+    """The clocks are left to the governor and the guard. Routes that cannot run now give way."""
     if not routes or not routes_can_run(routes, observation):
         routes = planner.shortlist()[0].plan.routes
-    boards = {name: node.board.spec for name, node in observation.nodes.items()}
-    clocks = {name: spec.clocks_at(1.0) for name, spec in boards.items() if spec.domains}
-    return apply_pin(Plan(routes, clocks), observation)
+    return apply_pin(Plan(routes), observation)

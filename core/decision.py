@@ -127,7 +127,9 @@ class Decision:
     def _change(self, plan: Plan, mix: Mix) -> float:
         """The relative gain that would make changing to this plan worthwhile."""
         if plan == self._incumbent:
-            return 0.0
+            # A plan that leaves clocks as found gives way to its twin that sets them.
+            settable = sum(bool(node.levels[0].clocks) for node in self._model.nodes)
+            return 0.0 if len(plan.clocks) >= settable else self._switch_cost * REROUTE_COST
         if any(self._search.new_sessions[number] for number in mix):
             return self._switch_cost
         rerouted = any(route.stages not in self._incumbent_routes for route in plan.routes)
