@@ -15,8 +15,8 @@ from placerd.pipeline.cuts_shapes import Shape, Sizes, dtype_of, shape_of, usual
 from placerd.pipeline.graph_walk import Dataflow, ModelError, tensor_bytes
 from placerd.pipeline.store_package import Package
 
-# ONNX Runtime reads the weights, then rearranges them for its kernels.
-WEIGHT_COPIES = 3
+# While it builds a session, ONNX Runtime holds the weights as read and as rearranged.
+WEIGHT_COPIES = 2
 
 
 class InputError(PlacerdError):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import logging
+import mmap
 import threading
 from collections.abc import Iterable, Sequence
 
@@ -14,7 +15,7 @@ from placerd.core.plan import Span
 from placerd.pipeline.codecs import Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.graph_walk import ModelError
-from placerd.pipeline.store_package import WEIGHTS_LOCATION
+from placerd.pipeline.store_package import Package
 
 log = logging.getLogger(__name__)
 
@@ -40,18 +41,17 @@ class StageSession:
         self._made = [value.name for value in model.graph.output]
         self._crossing = graph.package.cuts[span[1]]
         self.memory_bytes = graph.memory_bytes(span)
-        options = _options(threads, graph.package.weights)
         try:
             self._session = onnxruntime.InferenceSession(
                 model.SerializeToString(),
-                options,
+                _options(threads, graph.package),
                 usable_providers(tuple(providers)),
                 enable_fallback=False,
             )
         except Exception as error:
             raise ModelError(f"ONNX Runtime cannot load {self._label}: {error}") from error
         finally:
-            graph.package.release_pages()
+            graph.package.content.madvise(mmap.MADV_DONTNEED)
             return_free_memory()
 
     def run(self, tensors: Tensors) -> Tensors:
@@ -157,15 +157,19 @@ def return_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _options(threads: int, weights: memoryview) -> onnxruntime.SessionOptions:
+def _options(threads: int, package: Package) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Failures come back as exceptions; the log would repeat them for every frame.
     options.log_severity_level = _FATAL_ONLY
     # Threads that spin between frames heat the board and do nothing else.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if weights:
+    if package.path.exists():
+        # Mapping the weights from their file halves the memory that a build needs.
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(package.path.parent))
+    else:
         options.add_external_initializers_from_files_in_memory(
-            [WEIGHTS_LOCATION], [weights], [len(weights)]
+            [package.path.name], [package.content], [len(package.content)]
         )
     return options

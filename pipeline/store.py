@@ -68,6 +68,7 @@ class ModelStore:
                 if hashlib.file_digest(file, "sha256").hexdigest() == model_id:
                     return True
             log.warning("the stored copy of model %s is damaged; replacing it", model_id[:12])
+            self._path(model_id).unlink()
         except (ModelError, OSError):
             pass
         return False
@@ -78,7 +79,11 @@ class ModelStore:
         name = self._own_names.get(model_id, model_id[:12])
         try:
             with self._open_file(model_id) as file:
-                package = unpack(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+                content = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            path = self._path(model_id).resolve()
+            # A damaged copy that could not be deleted must not be taken for this one.
+            saved = model_id not in self._unsaved
+            package = unpack(content, path if saved else path.with_suffix(".unsaved"))
         except (ModelError, OSError, ValueError) as error:
             raise ModelError(f"cannot open the model {name}: {error}") from error
         with contextlib.suppress(OSError):

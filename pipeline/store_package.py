@@ -20,7 +20,7 @@ from placerd.pipeline.store_import import Weights, read_onnx
 
 FORMAT_VERSION = 1
 WEIGHTS_LOCATION = "placerd-weights"
-"""Not a file: the name under which ONNX Runtime is handed the weights, in memory."""
+"""Stands for the package's own weights, and is the only location that a tensor may name."""
 
 _MAGIC = b"placerd\0"
 _HEADER = struct.Struct("<8sIII")
@@ -34,12 +34,9 @@ class Package:
     cuts: Cuts
     model: ModelProto
     """Without its large weights, and with the type of every tensor that crosses a cut."""
-    weights: memoryview
-    mapping: mmap.mmap
-
-    def release_pages(self) -> None:
-        """Stop counting weights that have been read as this process's memory."""
-        self.mapping.madvise(mmap.MADV_DONTNEED)
+    content: mmap.mmap
+    path: Path
+    """The file that its weights name. If that is not on disk, `content` stands in for it."""
 
 
 def pack(path: Path) -> list[memoryview]:
@@ -65,9 +62,8 @@ def pack(path: Path) -> list[memoryview]:
     return [*_padded(memoryview(header + table + skeleton)), *weight_parts]
 
 
-def unpack(mapping: mmap.mmap) -> Package:
+def unpack(content: mmap.mmap, path: Path) -> Package:
     """Read a package, which may have come from another node."""
-    content = memoryview(mapping)
     try:
         magic, version, table_bytes, skeleton_bytes = _HEADER.unpack_from(content)
         if (magic, version) != (_MAGIC, FORMAT_VERSION):
@@ -75,7 +71,7 @@ def unpack(mapping: mmap.mmap) -> Package:
         table_end = _HEADER.size + table_bytes
         skeleton_end = table_end + skeleton_bytes
         cuts = msgspec.json.decode(content[_HEADER.size : table_end], type=Cuts)
-        model = ModelProto.FromString(bytes(content[table_end:skeleton_end]))
+        model = ModelProto.FromString(content[table_end:skeleton_end])
     except ModelError:
         raise
     except Exception as error:
@@ -84,7 +80,28 @@ def unpack(mapping: mmap.mmap) -> Package:
     if len(cuts) < 2 or not all(map(typed.issuperset, cuts)):
         raise ModelError("its cuts do not suit its graph")
     _check_self_contained(model)
-    return Package(cuts, model, content[skeleton_end + -skeleton_end % _ALIGNMENT :], mapping)
+    weights_start = skeleton_end + -skeleton_end % _ALIGNMENT
+    for tensor in model.graph.initializer:
+        if tensor.external_data:
+            _point_into(tensor, path.name, weights_start)
+    return Package(cuts, model, content, path)
+
+
+def _point_into(tensor: TensorProto, file_name: str, weights_start: int) -> None:
+    where = {entry.key: entry.value for entry in tensor.external_data}
+    try:
+        offset, length = int(where["offset"]), int(where["length"])
+    except (KeyError, ValueError) as error:
+        raise ModelError(f"it does not say where the weight {tensor.name!r} lies") from error
+    _locate(tensor, file_name, weights_start + offset, length)
+
+
+def _locate(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
 
 
 def _padded(part: memoryview) -> Iterator[memoryview]:
@@ -98,11 +115,7 @@ def _lay_out(model: ModelProto, weights: Weights) -> list[memoryview]:
     offset = 0
     for tensor in model.graph.initializer:
         if (data := weights.get(tensor.name)) is not None:
-            tensor.ClearField("raw_data")
-            tensor.data_location = TensorProto.EXTERNAL
-            where = {"location": WEIGHTS_LOCATION, "offset": offset, "length": len(data)}
-            for key, value in where.items():
-                tensor.external_data.add(key=key, value=str(value))
+            _locate(tensor, WEIGHTS_LOCATION, offset, len(data))
             parts += _padded(data)
             offset += len(data) + len(parts[-1])
     return parts
