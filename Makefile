@@ -6,10 +6,13 @@ SYSTEM_PACKAGES := mosquitto mosquitto-clients fuse3
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint system-packages clean
+.PHONY: demo demo-picture test lint system-packages clean
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/placerd demo $(ARGS)
+
+demo-picture: $(VENV)/demo.stamp
+	$(BIN)/python docs/draw_demo.py
 
 test: system-packages lint
 	$(BIN)/pytest $(ARGS)

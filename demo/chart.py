@@ -28,8 +28,8 @@ class Strip:
         for moments in columns:
             value = fmean(map(self.value, moments))
             ratio = (value - self.low) / (self.high - self.low)
-            # Never quite empty, so that the passing of time shows.
-            eighths = max(1, round(ratio * 8 * height))
+            # Never empty, so that time shows, and never full, so that strips do not touch.
+            eighths = 1 + round(max(0.0, min(1.0, ratio)) * (8 * height - 3))
             for row, line in enumerate(reversed(lines)):
                 line.append(EIGHTHS[max(0, min(8, eighths - 8 * row))], self.style(value))
         return lines

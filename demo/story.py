@@ -19,9 +19,9 @@ class Chapter(Struct, frozen=True):
 
 
 CHAPTERS = (
-    Chapter(0.00, "all well", "Two cool boards and a good link."),
+    Chapter(0.00, "healthy", "Two cool boards and a good link."),
     Chapter(0.16, "link fades", "The link fades to 4% of its rate.", link_ratio=SLOW_LINK_RATIO),
-    Chapter(0.36, "link back", "The link recovers. Nobody tells the daemons."),
+    Chapter(0.36, "link up", "The link recovers. Nobody tells the daemons."),
     Chapter(0.54, "fan stops", "The peer's fan stops, and it heats up.", peer_fan_on=False),
     Chapter(0.83, "fan back", "The fan runs again, and the peer cools."),
 )

@@ -117,9 +117,8 @@ class LiveView:
             label=f"{node} clock",
             value=lambda m: m.clock_mhz[node],
             text=lambda m: f"{m.clock_mhz[node]} MHz",
-            low=0,
-            # Above the top level, which leaves a gap under the strip above.
-            high=LEVELS_KHZ[-1] / 750,
+            low=LEVELS_KHZ[0] / 1000,
+            high=LEVELS_KHZ[-1] / 1000,
             style=lambda _: NODE_STYLES[node],
         )
 
