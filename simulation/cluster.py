@@ -60,19 +60,31 @@ class SimulatedCluster:
         self._traffic = Traffic()
         self._unfinished: dict[str, float] = {}
         """Parts of frames, which are counted once they add up to one."""
-        self._peer_pairs: dict[tuple[str, str], Link] = {}
+        self._known_pairs = dict.fromkeys((head.name, peer.name) for peer in scenario.nodes[1:])
         self._plan = Plan((self._home,))
         self._pending: Plan | None = None
         self._nodes[head.name].build(self._prepare(self._plan))
 
     def observe(self) -> Observation:
-        return self._observation({n: node.estimated_bytes_per_s for n, node in self._nodes.items()})
+        estimates = {name: node.estimated_bytes_per_s for name, node in self._nodes.items()}
+        return Observation(
+            time_s=self.time_s,
+            head=self._head,
+            goal=self.scenario.goal,
+            profile=self._profile,
+            nodes={name: node.view() for name, node in self._nodes.items()},
+            links=self._links(estimates),
+            plan=self._plan,
+            traffic=self._traffic,
+            pending=self._pending,
+        )
 
-    def foresee(self) -> Observation:
-        """The observation, but with each link's true rate in the period to come."""
-        period_s = self.scenario.period_s
+    def coming_links(self, duration_s: float) -> tuple[Link, ...]:
+        """The links' true mean rates from now on, which only a seer may know."""
         nodes = self._nodes.items()
-        return self._observation({n: node.bytes_per_s(self.time_s, period_s) for n, node in nodes})
+        return self._links(
+            {name: node.bytes_per_s(self.time_s, duration_s) for name, node in nodes}
+        )
 
     def step(self, plan: Plan) -> Outcome:
         """Run one period. The old plan stays in force until the new one's sessions are built."""
@@ -91,33 +103,22 @@ class SimulatedCluster:
 
         self._traffic = self._count(stretches, offered_fps)
         # A result is too small to measure a link by.
-        carried = {hop.receiver for hop in self._traffic.hops}
+        pairs = [(h.sender, h.receiver) for h in self._traffic.hops if h.receiver != self._head]
+        self._known_pairs |= dict.fromkeys(pairs)
+        carried = {receiver for _, receiver in pairs}
         for name, node in self._nodes.items():
             node.finish_period(end_s, period_s, carried_frames=name in carried)
-        self._note_peer_pairs()
         return self._outcome(stretches, offered_fps)
 
-    def _observation(self, bytes_per_s: dict[str, float]) -> Observation:
-        from_head = (
+    def _links(self, bytes_per_s: dict[str, float]) -> tuple[Link, ...]:
+        return tuple(
             Link(
-                sender=self._head,
-                receiver=name,
-                bandwidth_bytes_per_s=bytes_per_s[name],
-                round_trip_ms=node.setup.round_trip_ms,
+                sender=sender,
+                receiver=receiver,
+                bandwidth_bytes_per_s=min(bytes_per_s[sender], bytes_per_s[receiver]),
+                round_trip_ms=self._round_trip_ms(sender, receiver),
             )
-            for name, node in self._nodes.items()
-            if name != self._head
-        )
-        return Observation(
-            time_s=self.time_s,
-            head=self._head,
-            goal=self.scenario.goal,
-            profile=self._profile,
-            nodes={name: node.view() for name, node in self._nodes.items()},
-            links=(*from_head, *self._peer_pairs.values()),
-            plan=self._plan,
-            traffic=self._traffic,
-            pending=self._pending,
+            for sender, receiver in self._known_pairs
         )
 
     def _prepare(self, plan: Plan) -> float:
@@ -189,17 +190,6 @@ class SimulatedCluster:
         return replace(
             traffic, window_s=period_s, offered_frames=offered_frames, blocked_s=blocked_s
         )
-
-    def _note_peer_pairs(self) -> None:
-        for hop in self._traffic.hops:
-            pair = (hop.sender, hop.receiver)
-            if self._head not in pair:
-                self._peer_pairs[pair] = Link(
-                    sender=hop.sender,
-                    receiver=hop.receiver,
-                    bandwidth_bytes_per_s=min(self._nodes[n].estimated_bytes_per_s for n in pair),
-                    round_trip_ms=self._round_trip_ms(*pair),
-                )
 
     def _outcome(self, stretches: Sequence[_Stretch], offered_fps: float) -> Outcome:
         goal, period_s = self.scenario.goal, self.scenario.period_s

@@ -1,7 +1,10 @@
 """The models that simulated clusters run: what they really cost, and what a profiler would say."""
 
+import csv
+import functools
 import hashlib
 import math
+from importlib import resources
 
 import numpy as np
 from msgspec import Struct
@@ -11,15 +14,15 @@ from placerd.core.plan import Codec
 from placerd.core.profile import Block, CodecCost, ModelProfile
 from placerd.simulation.boards import BoardKind
 
-# By codec: the share of the float32 bytes left before compression, and a Pi 4's assumed
-# milliseconds per MB of float32 to encode and to decode.
+# By codec: the share of the float32 bytes left before compression, and a Pi 4's milliseconds per
+# MB of float32 to encode and to decode, scaled from a PC's by benchmarks/fit_models.py.
 _CODECS: dict[Codec, tuple[float, float, float]] = {
-    "raw": (1.0, 0.3, 0.1),
-    "zstd": (1.0, 11.0, 4.5),
-    "float16": (0.5, 5.0, 4.0),
-    "float16_zstd": (0.5, 11.0, 6.5),
-    "int8": (0.25, 6.0, 2.5),
-    "int8_zstd": (0.25, 10.0, 4.0),
+    "raw": (1.0, 1.5, 1.0),
+    "zstd": (1.0, 14.5, 7.5),
+    "float16": (0.5, 7.5, 4.7),
+    "float16_zstd": (0.5, 12.5, 7.7),
+    "int8": (0.25, 4.8, 1.4),
+    "int8_zstd": (0.25, 6.0, 2.7),
 }
 _HEADER_BYTES = 96
 
@@ -33,6 +36,10 @@ class Workload(Struct, frozen=True, kw_only=True):
     """Speed goes with the clock to this power: 2.5 times the clock gave CNNs 1.7 to 2.4 times."""
     stage_overhead_ratio: float = 0.01
     """Each stage of a cut model costs this share of the whole on top, in lost fusion and copies."""
+
+    def alone_ms(self, kind: BoardKind) -> float:
+        """The whole model on one board at its top clock."""
+        return self.costs.time_ms(0, self.costs.block_count) / kind.speed
 
     def profile_on(self, head: BoardKind, rng: np.random.Generator) -> ModelProfile:
         """A profiler gets the whole model's time nearly right, and its blocks' shares less so."""
@@ -92,6 +99,29 @@ def make_profile(
     )
 
 
+@functools.cache
+def measured_workload(name: str) -> Workload:
+    """One of the real models in models.csv, which benchmarks/fit_models.py writes."""
+    table = resources.files("placerd.simulation").joinpath("models.csv").read_text("utf-8")
+    rows = [row for row in csv.DictReader(table.splitlines()) if row["model"] == name]
+    blocks = [
+        Block(
+            time_ms=float(row["time_ms"]),
+            output_bytes=int(row["raw"]),
+            memory_bytes=int(row["memory_bytes"]),
+        )
+        for row in rows[1:]
+    ]
+    transfers = [
+        {
+            codec: replace(cost, wire_bytes=int(row[codec]))
+            for codec, cost in transfer_costs(int(row["raw"]), 1.0).items()
+        }
+        for row in rows
+    ]
+    return Workload(costs=make_profile(name, blocks, transfers))
+
+
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
@@ -111,7 +141,7 @@ def generate_workload(rng: np.random.Generator) -> Workload:
     if rng.random() < 0.25:
         inputs = picture_costs(round(log_uniform(rng, 2e4, 3e5)))
     else:
-        inputs = transfer_costs(input_bytes, rng.uniform(1.05, 2.5))
+        inputs = transfer_costs(input_bytes, rng.uniform(1.05, 2.8))
     # What comes out of a ReLU is half zeros; other activations hardly compress.
     compression = rng.uniform(1.5, 2.3) if rng.random() < 0.6 else 1.08
     transfers = [transfer_costs(size, compression ** rng.uniform(0.7, 1.3)) for size in sizes]

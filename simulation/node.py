@@ -51,7 +51,7 @@ class SimulatedNode:
         """Bytes by span, the least recently used first."""
         self._building_s: dict[Span, float] = {}
 
-        self.estimated_bytes_per_s = self.bytes_per_s(0.0, 1.0)
+        self.estimated_bytes_per_s = self.bytes_per_s(0.0, scenario.period_s)
         self._measured_s = 0.0
 
     def bytes_per_s(self, now_s: float, duration_s: float) -> float:

@@ -19,7 +19,7 @@ from placerd.simulation.boards import (
     BoardKind,
     Cooling,
 )
-from placerd.simulation.models import generate_workload, log_uniform
+from placerd.simulation.models import Workload, generate_workload, log_uniform, measured_workload
 from placerd.simulation.traces import LINK_KINDS, Trace
 from placerd.simulation.world import NOTHING, SATURATING, FanFailure, NodeSetup, Scenario
 
@@ -37,6 +37,13 @@ TRAINING_COOLINGS = (
     "rpi4b-coolipi-fan-off",
     "rpi4b-coolipi-fan-on",
 )
+TRAINING_MODELS = (
+    "googlenet",
+    "mobilenet_v3_large",
+    "regnet_y_800mf",
+    "shufflenet_v2_x1_0",
+    "squeezenet1_1",
+)
 TRAINING_LINKS = ("restr", "bicycle", "car", "foot", "train", "fast-ethernet")
 
 _NODE_COUNTS = {1: 0.08, 2: 0.67, 3: 0.15, 4: 0.06, 6: 0.02, 8: 0.02}
@@ -50,12 +57,11 @@ def training_scenario(
     objective = objective or _pick(rng, OBJECTIVES)
     node_count = node_count or int(rng.choice(list(_NODE_COUNTS), p=list(_NODE_COUNTS.values())))
     limit_c = _pick(rng, (60.0, 65.0, 70.0, 75.0, 75.0, 75.0, 80.0))
-    workload = generate_workload(rng)
+    workload = _workload(rng)
     head = _node(rng, "head", _pick(rng, (PI3, PI4, PI4, PI4_BOOSTED, PI5, PI5)), limit_c)
     peers = [_peer(rng, f"peer{index}", head.kind, limit_c) for index in range(1, node_count)]
 
-    alone_ms = workload.costs.time_ms(0, workload.costs.block_count) / head.kind.speed
-    goal, offered_fps = _demand(rng, objective, alone_ms, node_count)
+    goal, offered_fps = _demand(rng, objective, workload.alone_ms(head.kind), node_count)
     return Scenario(
         name="training",
         goal=goal,
@@ -71,6 +77,13 @@ def training_scenario(
 
 def _pick(rng: np.random.Generator, options: Sequence[T]) -> T:
     return options[int(rng.integers(len(options)))]
+
+
+def _workload(rng: np.random.Generator) -> Workload:
+    generated = generate_workload(rng)
+    if rng.random() < 0.7:
+        return generated
+    return replace(generated, costs=measured_workload(_pick(rng, TRAINING_MODELS)).costs)
 
 
 def _spells(rng: np.random.Generator, usual: float, low: float, high: float) -> Trace:

@@ -31,6 +31,12 @@ class Trace(Struct, frozen=True):
     def at(self, time_s: float) -> float:
         return self.values[bisect.bisect_right(self.starts_s, time_s % self.length_s) - 1]
 
+    def from_sample(self, index: int) -> "Trace":
+        """The same round of values, entered at another place."""
+        starts_s = (*self.starts_s[index:], *(s + self.length_s for s in self.starts_s[:index]))
+        shifted_s = tuple(start_s - starts_s[0] for start_s in starts_s)
+        return Trace(shifted_s, self.values[index:] + self.values[:index], self.length_s)
+
     def mean(self, start_s: float, duration_s: float) -> float:
         offset_s = start_s % self.length_s
         index = bisect.bisect_right(self.starts_s, offset_s) - 1
@@ -79,10 +85,10 @@ class LinkKind(Struct, frozen=True):
 # Fitted by benchmarks/fit_simulator.py to Gerui Lv's Solis Wi-Fi traces (the first four) and to
 # Ghent University's 4G logs (the next six). The two cables are assumed.
 LINK_KINDS = {
-    "cafe": LinkKind(7.8, 0.01, 0.00, 1.3, 0.10, 0.06, 2.5),
+    "cafe": LinkKind(7.8, 0.01, 0.00, 1.3, 0.10, 0.06, 1.0),
     "campus": LinkKind(67.5, 0.17, 0.25, 9.0, 0.25, 1.49, 2.5),
     "office": LinkKind(13.6, 0.48, 0.32, 6.2, 0.33, 1.81, 2.0),
-    "restr": LinkKind(9.5, 0.02, 0.00, 1.3, 0.14, 0.01, 2.0),
+    "restr": LinkKind(9.5, 0.02, 0.00, 1.3, 0.14, 0.02, 1.0),
     "bicycle": LinkKind(26.3, 0.15, 0.50, 18.1, 0.28, 1.01, 2.3),
     "bus": LinkKind(31.0, 0.26, 0.42, 16.3, 0.26, 0.90, 1.4),
     "car": LinkKind(31.8, 0.14, 0.42, 23.7, 0.24, 0.66, 2.1),
