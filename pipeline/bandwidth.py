@@ -1,0 +1,114 @@
+"""A link's capacity: timed where the bytes arrive, and probed for when none do."""
+
+import socket
+import struct
+from collections import deque
+from typing import NamedTuple
+
+# Short enough that a fall shows in full within two seconds.
+WINDOW_S = 1.0
+# Less than either of these says more about the scheduler than about the link.
+ENOUGH_S = 0.01
+ENOUGH_BYTES = 256 << 10
+# Data that lay unread for this long means that the reader stalled, not the link.
+STALL_S = 0.1
+
+PROBE_SHARE = 0.008
+PROBE_PERIOD_S = 5.0
+# Even if that takes more than its share, or a link that has recovered would stay unused.
+LONGEST_PROBE_PERIOD_S = 15.0
+MIN_PROBE_BYTES = 8 << 10
+MAX_PROBE_BYTES = 1 << 20
+
+# `tcpi_last_data_recv` and `tcpi_bytes_received` of Linux's `struct tcp_info`.
+_TCP_INFO = struct.Struct("=52xI72xQ")
+
+
+class Arrivals(NamedTuple):
+    """What the kernel has received on a socket, whether or not it has been read."""
+
+    total_bytes: int
+    quiet_s: float
+
+
+def arrivals(connection: socket.socket) -> Arrivals:
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    quiet_ms, total_bytes = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+    return Arrivals(total_bytes, quiet_ms / 1000)
+
+
+class Meter:
+    """Counts only the time in which part of a message has come and the rest has not.
+
+    The sender has then handed over all of it, so the path sets the pace, whatever the offered
+    load. A message's first piece is left out, and with it any burst that a shaper lets through.
+    """
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, int, float]] = deque()
+        self._last_s = 0.0
+        self._last_bytes = 0
+        self._waiting = False
+
+    def note(self, now_s: float, arrived: Arrivals, *, completed: int, mid_message: bool) -> None:
+        """Call after each read, with the number of messages that it completed."""
+        new_bytes = arrived.total_bytes - self._last_bytes
+        # Bytes that completed nothing are part of a TLS record, of which the reader sees nothing.
+        waiting = mid_message or (not completed and (new_bytes > 0 or self._waiting))
+        if self._waiting:
+            elapsed_s = now_s - self._last_s
+            if not waiting or arrived.quiet_s > STALL_S:
+                # The kernel counts in ticks of some milliseconds, so trust it only so far.
+                elapsed_s = max(elapsed_s - arrived.quiet_s, min(elapsed_s / 2, ENOUGH_S))
+            self._samples.append((now_s, new_bytes, elapsed_s))
+            self._forget(now_s)
+        self._last_s, self._last_bytes, self._waiting = now_s, arrived.total_bytes, waiting
+
+    def bytes_per_s(self, now_s: float) -> float | None:
+        self._forget(now_s)
+        total_bytes = sum(size for _, size, _ in self._samples)
+        total_s = sum(elapsed_s for _, _, elapsed_s in self._samples)
+        if total_bytes and total_s and (total_s >= ENOUGH_S or total_bytes >= ENOUGH_BYTES):
+            return total_bytes / total_s
+        return None
+
+    def _forget(self, now_s: float) -> None:
+        while self._samples and self._samples[0][0] < now_s - WINDOW_S:
+            self._samples.popleft()
+
+
+class Estimate:
+    """The sender's side: the last capacity reported to it, and when to probe for a newer one."""
+
+    def __init__(self) -> None:
+        self.bytes_per_s: float | None = None
+        self._probe_due_s = 0.0
+        self._probe: tuple[float, int] | None = None
+        self._spent_bytes = 0
+
+    def update(self, now_s: float, bytes_per_s: float) -> None:
+        self.bytes_per_s = bytes_per_s
+        self._probe_due_s = max(self._probe_due_s, now_s + PROBE_PERIOD_S)
+
+    def start_probe(self, now_s: float) -> int:
+        """How many bytes of padding to send now; mostly none."""
+        if self._probe or now_s < self._probe_due_s:
+            return 0
+        # After a probe that was too quick to time, double what this round has sent.
+        size = self._spent_bytes or int((self.bytes_per_s or 0) * PROBE_SHARE * PROBE_PERIOD_S)
+        size = min(max(size, MIN_PROBE_BYTES), MAX_PROBE_BYTES)
+        self._probe = (now_s, size)
+        self._spent_bytes += size
+        return size
+
+    def end_probe(self, now_s: float, bytes_per_s: float | None) -> None:
+        if not self._probe:
+            return
+        (sent_s, size), self._probe = self._probe, None
+        if bytes_per_s is None and size < MAX_PROBE_BYTES:
+            self._probe_due_s = now_s
+            return
+        self.bytes_per_s = bytes_per_s or size / max(now_s - sent_s, 1e-6)
+        rest_s = self._spent_bytes / (PROBE_SHARE * self.bytes_per_s)
+        self._probe_due_s = now_s + min(max(rest_s, PROBE_PERIOD_S), LONGEST_PROBE_PERIOD_S)
+        self._spent_bytes = 0

@@ -1,0 +1,152 @@
+"""The way in for frames. Needs only NumPy and the standard library."""
+
+import os
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+
+from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, UnavailableError
+from placerd.pipeline.client_session import Answer, Session
+from placerd.pipeline.wire_arrays import PICTURE, Tensors
+
+DEFAULT_SOCKET = "/run/placerd/placerd.sock"
+MAX_IDLE_SESSIONS = 8
+
+Frame = Mapping[str, np.ndarray[Any, Any]] | bytes | bytearray | memoryview | np.ndarray[Any, Any]
+"""The model's inputs by name, or a picture: a JPEG or PNG file's bytes, or H×W×3 uint8 RGB."""
+
+
+class Client:
+    """Runs frames through the model of the placerd daemon on this machine.
+
+    Any number of threads may share one client. A frame is kept until it is answered, and sent
+    again if the daemon or its worker restarts. `timeout_s` is per frame; None waits for ever.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] = DEFAULT_SOCKET, *, timeout_s: float | None = 60.0
+    ) -> None:
+        if timeout_s is not None and not timeout_s > 0:
+            raise ValueError(f"timeout_s must be positive or None, not {timeout_s}")
+        self._path = os.fspath(path)
+        self._timeout_s = timeout_s
+        self._lock = threading.Lock()
+        self._closed = False
+        # Each call in progress has a session to itself, so no caller waits on another's order.
+        self._idle = [Session(self._path, timeout_s, connect_now=True)]
+        self._busy: set[Session] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def infer(self, frame: Frame) -> Tensors:
+        """The model's outputs for one frame."""
+        session = self._borrow()
+        answer = None
+        try:
+            _submit(session, frame)
+            answer = session.next_answer()
+        finally:
+            # Hanging up tells the worker to forget a frame that nobody waits for any more.
+            abandoned = answer is None or isinstance(answer, FrameTimeoutError)
+            self._give_back(session, reusable=not abandoned)
+        assert answer is not None
+        return _outputs(answer)
+
+    @overload
+    def stream(
+        self, frames: Iterable[Frame], *, return_errors: Literal[False] = False
+    ) -> Iterator[Tensors]: ...
+
+    @overload
+    def stream(self, frames: Iterable[Frame], *, return_errors: bool) -> Iterator[Answer]: ...
+
+    def stream(self, frames: Iterable[Frame], *, return_errors: bool = False) -> Iterator[Answer]:
+        """The outputs for each frame, in order, with several frames under way at once.
+
+        `frames` is read on another thread, and only as fast as the cluster takes them. A frame
+        that fails raises `FrameError` in its turn, after which the same iterator carries on.
+        With `return_errors`, the error is yielded instead.
+        """
+        if isinstance(frames, Mapping | bytes | str):
+            raise TypeError("stream() takes an iterable of frames; for one frame, use infer()")
+        answers = self._answers(iter(frames))
+        # A generator would be finished by the first error; a map is not.
+        return answers if return_errors else map(_outputs, answers)
+
+    def close(self) -> None:
+        """Hang up. Calls in progress on other threads raise `UnavailableError`."""
+        with self._lock:
+            self._closed = True
+            sessions, self._idle = [*self._idle, *self._busy], []
+        for session in sessions:
+            session.close()
+
+    def _answers(self, frames: Iterator[Frame]) -> Generator[Answer, None, None]:
+        session = self._borrow()
+        try:
+            name = "placerd-feeder"
+            threading.Thread(target=_feed, args=(session, frames), name=name, daemon=True).start()
+            while (answer := session.next_answer()) is not None:
+                yield answer
+        finally:
+            self._give_back(session, reusable=False)
+
+    def _borrow(self) -> Session:
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("the client is closed")
+            session = self._idle.pop() if self._idle else Session(self._path, self._timeout_s)
+            self._busy.add(session)
+            return session
+
+    def _give_back(self, session: Session, *, reusable: bool) -> None:
+        # No lock for a stream's session: the garbage collector may end a stream at any point.
+        self._busy.discard(session)
+        if reusable:
+            with self._lock:
+                if not self._closed and len(self._idle) < MAX_IDLE_SESSIONS:
+                    self._idle.append(session)
+                    return
+        session.close()
+
+
+def _feed(session: Session, frames: Iterator[Frame]) -> None:
+    try:
+        while session.wait_for_room():
+            _submit(session, next(frames))
+    except StopIteration:
+        session.finish()
+    except BaseException as error:
+        session.finish(error)
+
+
+def _submit(session: Session, frame: object) -> None:
+    if isinstance(frame, Mapping):
+        session.submit(frame)
+    elif isinstance(frame, bytes | bytearray | memoryview):
+        session.submit({PICTURE: np.frombuffer(bytes(frame), np.uint8)})
+    elif isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,):
+        session.submit({PICTURE: frame})
+    else:
+        session.reject(
+            "a frame is a dict of arrays by input name, the bytes of a JPEG or PNG file, "
+            f"or an H×W×3 uint8 array; got {_describe(frame)}"
+        )
+
+
+def _describe(frame: object) -> str:
+    if isinstance(frame, np.ndarray):
+        return f"a {frame.dtype} array of shape {frame.shape}"
+    return f"a {type(frame).__name__}"
+
+
+def _outputs(answer: Answer) -> Tensors:
+    if isinstance(answer, FrameError):
+        raise answer
+    return answer

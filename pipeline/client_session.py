@@ -1,0 +1,269 @@
+"""One ordered run of frames from a client, which outlives any one connection to the worker."""
+
+import contextlib
+import itertools
+import json
+import math
+import select
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from placerd.pipeline import wire_arrays
+from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, UnavailableError
+from placerd.pipeline.wire import Inbox, Message, Outbox, WireError
+from placerd.pipeline.wire_arrays import Tensors
+
+Answer = Tensors | FrameError
+
+RECONNECT_DELAY_MS = 100
+SEND_BUFFER_BYTES = 4 << 20
+# An input is kept until it is answered, and an answer until its turn. So these limits decide how
+# far a fast route can run ahead of a slow one.
+MAX_KEPT_FRAMES = 256
+MAX_KEPT_BYTES = 128 << 20
+MIN_KEPT_FRAMES = 3
+# A caller this far behind with its results gains nothing from more frames being read.
+MAX_UNREAD_ANSWERS = 4
+# A frame that was running at this many deaths of the worker is sent alone, to see if it is why.
+SUSPECT_AFTER_DEATHS = 2
+GIVE_UP_AFTER_DEATHS = 5
+
+
+@dataclass(slots=True)
+class _Frame:
+    header: bytes = b""
+    body: bytes = b""
+    kept_bytes: int = 0
+    deadline_s: float = math.inf
+    sent: bool = False
+    started: bool = False
+    deaths: int = 0
+    answer: Answer | None = None
+
+
+class Session:
+    """One thread may submit while another takes answers; a third, its own, works the socket."""
+
+    def __init__(self, path: str, timeout_s: float | None, *, connect_now: bool = False) -> None:
+        self._path = path
+        self._timeout_s = math.inf if timeout_s is None else timeout_s
+        self._socket = _connect(path) if connect_now else None
+        self._inbox, self._outbox = Inbox(), Outbox()
+        lock = threading.RLock()
+        self._room, self._answered = threading.Condition(lock), threading.Condition(lock)
+        self._lock = lock
+        self._ids = itertools.count()
+        self._frames: dict[int, _Frame] = {}
+        self._delay_reason: str | None = None
+        self._finished = False
+        self._source_error: BaseException | None = None
+        self._failure: str | None = None
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        threading.Thread(target=self._run, name="placerd-client", daemon=True).start()
+
+    def submit(self, tensors: Mapping[str, Any]) -> None:
+        try:
+            layout, buffers = wire_arrays.pack(tensors)
+        except WireError as error:
+            self.reject(str(error))
+            return
+        frame_id = next(self._ids)
+        header = json.dumps({"type": "frame", "id": frame_id, "arrays": layout}).encode()
+        # A copy, because a camera may reuse its buffer before the frame has to be sent again.
+        body = b"".join(buffers)  # type: ignore[arg-type]
+        self._add(frame_id, _Frame(header, body, len(body), time.monotonic() + self._timeout_s))
+        self._wake()
+
+    def reject(self, reason: str) -> None:
+        """Let an error take a frame's turn."""
+        self._add(next(self._ids), _Frame(answer=FrameError(reason)))
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """No more frames will come. `error` is raised after the last answer."""
+        with self._lock:
+            self._finished, self._source_error = True, error
+            self._answered.notify()
+
+    def wait_for_room(self) -> bool:
+        """Wait until the worker has started every frame so far. False once the session is over."""
+        with self._lock:
+            self._room.wait_for(lambda: self._failure or self._has_room())
+            return not self._failure
+
+    def next_answer(self) -> Answer | None:
+        """The answer to the oldest frame, or None after the last."""
+        with self._lock:
+            self._answered.wait_for(lambda: self._frames or self._finished or self._failure)
+            if self._frames:
+                return self._take_oldest()
+            if self._source_error:
+                raise self._source_error
+            if not self._finished:
+                raise UnavailableError(self._failure)
+            return None
+
+    def close(self, reason: str = "the client is closed") -> None:
+        with self._lock:
+            self._failure = self._failure or reason
+            self._room.notify()
+            self._answered.notify()
+        self._wake()
+
+    def _add(self, frame_id: int, frame: _Frame) -> None:
+        with self._lock:
+            self._frames[frame_id] = frame
+            if len(self._frames) == 1:
+                self._answered.notify()
+
+    def _has_room(self) -> bool:
+        frames = self._frames.values()
+        if not all(frame.started or frame.answer is not None for frame in frames):
+            return False
+        if len(frames) < MIN_KEPT_FRAMES:
+            return True
+        unread = list(itertools.takewhile(lambda frame: frame.answer is not None, frames))
+        return (
+            len(unread) < MAX_UNREAD_ANSWERS
+            and len(frames) < MAX_KEPT_FRAMES
+            and sum(frame.kept_bytes for frame in frames) < MAX_KEPT_BYTES
+        )
+
+    def _take_oldest(self) -> Answer:
+        frame_id, frame = next(iter(self._frames.items()))
+        while frame.answer is None:
+            if self._failure:
+                raise UnavailableError(self._failure)
+            left_s = frame.deadline_s - time.monotonic()
+            if left_s > 0:
+                self._answered.wait(min(left_s, threading.TIMEOUT_MAX))
+            else:
+                reason = f": {self._delay_reason}" if self._delay_reason else ""
+                frame.answer = FrameTimeoutError(f"no result within {self._timeout_s:g} s{reason}")
+                self._wake()
+        del self._frames[frame_id]
+        self._offer_room()
+        return frame.answer
+
+    def _offer_room(self) -> None:
+        if self._has_room():
+            self._room.notify()
+
+    def _wake(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._bell.send(b"!")
+
+    def _run(self) -> None:
+        try:
+            while not self._failure:
+                self._exchange()
+                self._sleep()
+        except (WireError, ValueError, LookupError, TypeError) as error:
+            self.close(f"cannot use the daemon at {self._path}: {error}")
+        finally:
+            self.close("the client's connection failed")
+            with self._lock:
+                for resource in filter(None, (self._socket, self._alarm, self._bell)):
+                    resource.close()
+
+    def _sleep(self) -> None:
+        poller = select.poll()
+        poller.register(self._alarm, select.POLLIN)
+        if self._socket:
+            poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+        ready = poller.poll(RECONNECT_DELAY_MS if self._frames and not self._socket else None)
+        if any(descriptor == self._alarm.fileno() for descriptor, _ in ready):
+            self._alarm.recv(4096)
+
+    def _exchange(self) -> None:
+        try:
+            if not self._socket and self._frames:
+                self._socket = _connect(self._path)
+                self._delay_reason = "the daemon's worker is not answering"
+            if self._socket:
+                self._read(self._socket)
+                self._write(self._socket)
+        except UnavailableError as error:
+            self._delay_reason = str(error)
+        except OSError:
+            self._lose_connection()
+
+    def _read(self, connection: socket.socket) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._receive(self._inbox.read(connection))
+
+    def _write(self, connection: socket.socket) -> None:
+        # After a broken pipe the next read ends the connection, and first finds the worker's
+        # last words.
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):
+            self._outbox.write(connection)
+            while frame := self._next_to_send():
+                self._outbox.put(frame.header, [frame.body])
+                self._outbox.write(connection)
+
+    def _next_to_send(self) -> _Frame | None:
+        with self._lock:
+            for frame in self._frames.values():
+                if frame.answer is not None:
+                    continue
+                if not frame.sent:
+                    frame.sent = True
+                    return frame
+                if frame.deaths >= SUSPECT_AFTER_DEATHS:
+                    break
+        return None
+
+    def _receive(self, message: Message) -> None:
+        header = json.loads(message.header)
+        if header["type"] == "goodbye":
+            raise WireError(header["reason"])
+        with self._lock:
+            self._delay_reason = header["reason"] if header["type"] == "delayed" else None
+            frame = self._frames.get(header.get("id"))
+            if frame is None:  # It timed out.
+                return
+            if header["type"] == "started":
+                frame.started = True
+            elif header["type"] == "result":
+                self._answer(frame, wire_arrays.unpack(header["arrays"], message.body))
+                frame.kept_bytes = len(message.body)
+            elif header["type"] == "error":
+                self._answer(frame, FrameError(header["reason"]))
+            self._offer_room()
+
+    def _answer(self, frame: _Frame, answer: Answer) -> None:
+        frame.answer, frame.body = answer, b""
+        self._answered.notify()
+
+    def _lose_connection(self) -> None:
+        assert self._socket
+        self._socket.close()
+        self._socket, self._inbox, self._outbox = None, Inbox(), Outbox()
+        with self._lock:
+            for frame in self._frames.values():
+                frame.deaths += frame.started
+                frame.sent = frame.started = False
+                if frame.answer is None and frame.deaths >= GIVE_UP_AFTER_DEATHS:
+                    reason = f"the worker died {frame.deaths} times while running this frame"
+                    self._answer(frame, FrameError(reason))
+
+
+def _connect(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+        connection.connect(path)
+    except OSError as error:
+        connection.close()
+        denied = isinstance(error, PermissionError)
+        hint = "Join the group that owns it." if denied else "Is `placerd run` running?"
+        raise UnavailableError(
+            f"cannot connect to {path}: {error.strerror or error}. {hint}"
+        ) from None
+    return connection

@@ -1,0 +1,120 @@
+"""One loaded model: builds the stages that are wanted, and runs frames through them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from placerd.core.errors import PlacerdError
+from placerd.core.observation import StageSample
+from placerd.core.plan import Span, Stage
+from placerd.pipeline import pictures
+from placerd.pipeline.cargo import Cargo
+from placerd.pipeline.graph import ModelGraph
+from placerd.pipeline.messages import ModelStatus, Preprocessing, Trying
+from placerd.pipeline.stages import StageCache
+from placerd.pipeline.workshop import Workshop, reason_for
+
+log = logging.getLogger(__name__)
+
+# The memory that was lacking may have come free by then.
+RETRY_FAILED_AFTER_S = 60.0
+
+
+class Engine:
+    def __init__(
+        self,
+        graph: ModelGraph,
+        preprocessing: Preprocessing,
+        shop: Workshop,
+        *,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.graph = graph
+        self._preprocessing = preprocessing
+        self._shop = shop
+        self._on_change = on_change
+        self._cache = StageCache(
+            graph,
+            threads=shop.settings.threads,
+            providers=shop.settings.providers,
+            spare_bytes=shop.settings.session_cache_bytes,
+        )
+        self._wanted: tuple[Span, ...] = ()
+        self._failed: dict[Span, str] = {}
+        self._tried: set[Span] = set()
+        self._builder: asyncio.Task[None] | None = None
+
+    @property
+    def status(self) -> ModelStatus:
+        return ModelStatus(
+            model_id=self.graph.model_id,
+            loaded=True,
+            ready_spans=self._cache.ready_spans,
+            failed_spans=tuple(self._failed),
+            session_bytes=self._cache.session_bytes,
+        )
+
+    def is_ready(self, span: Span) -> bool:
+        return span in self._cache.ready_spans and not self._is_banned(span)
+
+    def obstacle(self, span: Span) -> str | None:
+        """Why a stage will not be built."""
+        if self._is_banned(span):
+            return f"blocks {span[0]}:{span[1]} keep killing the worker"
+        return self._failed.get(span)
+
+    def want(self, spans: Iterable[Span]) -> None:
+        """Keep these stages ready, building the missing ones in this order."""
+        self._wanted = tuple(dict.fromkeys(spans))
+        before = self._cache.ready_spans
+        self._cache.keep(self._wanted)
+        if self._cache.ready_spans != before:
+            self._shop.report_soon()
+        if self._next_to_build() and (self._builder is None or self._builder.done()):
+            self._builder = asyncio.create_task(self._build_wanted())
+
+    def announce(self, span: Span) -> None:
+        """Call before a frame is run, so that control can blame a crash on a new stage."""
+        if span not in self._tried:
+            self._tried.add(span)
+            self._shop.emit(Trying(self.graph.model_id, span))
+
+    def run(self, stage: Stage, cargo: Cargo) -> Cargo:
+        """For the compute thread."""
+        session = self._cache.get(stage.span)
+        started_s = time.perf_counter()
+        tensors = session.run(pictures.preprocess(cargo.tensors, self.graph, self._preprocessing))
+        sample = StageSample(
+            node=stage.node,
+            start=stage.start,
+            end=stage.end,
+            frames=1,
+            compute_s=time.perf_counter() - started_s,
+        )
+        return Cargo(tensors, replace(cargo.trail, stages=(*cargo.trail.stages, sample)))
+
+    def _is_banned(self, span: Span) -> bool:
+        return span in self._shop.orders.banned.get(self.graph.model_id, ())
+
+    def _next_to_build(self) -> Span | None:
+        missing = (span for span in self._wanted if span not in self._cache.ready_spans)
+        return next((span for span in missing if not self.obstacle(span)), None)
+
+    async def _build_wanted(self) -> None:
+        while span := self._next_to_build():
+            await self._build(span)
+            self._shop.report_soon()
+            self._on_change()
+
+    async def _build(self, span: Span) -> None:
+        self._shop.emit(Trying(self.graph.model_id, span))
+        self._tried.discard(span)
+        try:
+            await self._shop.load(lambda: self._cache.get(span))
+        except (PlacerdError, MemoryError) as error:
+            log.warning("%s", reason_for(error))
+            self._failed[span] = reason_for(error)
+            asyncio.get_running_loop().call_later(RETRY_FAILED_AFTER_S, self._failed.pop, span)

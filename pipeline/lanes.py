@@ -1,0 +1,83 @@
+"""Which route the next frame takes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from placerd.core.plan import Span, Stage
+from placerd.pipeline.link_messages import Trail
+
+# One frame computing and one behind it keep the head's cores busy; more would only wait.
+HOME_BACKLOG_FRAMES = 2
+# A route that could not take its share is owed at most this many frames later.
+MAX_CREDIT_FRAMES = 2.0
+# Beyond the frames that a route needs to keep its slowest part busy, for jitter.
+SPARE_FRAMES = 0.5
+SMOOTHING = 0.2
+
+
+class Lane:
+    """A route as the head drives it."""
+
+    def __init__(self, stages: tuple[Stage, ...], head: str) -> None:
+        self.stages = stages
+        self.home_span: Span | None = stages[0].span if stages[0].node == head else None
+        self.peers = tuple(stage.node for stage in stages if stage.node != head)
+        self.share = 1.0
+        self.credit = 0.0
+        self.frames = 0
+        self.resting_until_s = 0.0
+        self.retired_s: float | None = None
+        """When the plan moved away from it."""
+        self.progress_s = 0.0
+        self._overlap = float(len(stages))
+
+    @property
+    def window(self) -> int:
+        """How many frames may be under way."""
+        return min(math.ceil(self._overlap + SPARE_FRAMES), 2 * len(self.stages) + 3)
+
+    def learn(self, trail: Trail, *, wait_s: float) -> None:
+        """Little's law: a frame's time on an empty route, over the time of the slowest part.
+
+        `wait_s` is how long the frame queued on the head, perhaps behind other routes' frames.
+        """
+        busy_s: defaultdict[object, float] = defaultdict(float)
+        links = {(link.sender, link.receiver): link for link in trail.links}
+        for stage in trail.stages:
+            busy_s[stage.node] += stage.compute_s
+        for hop in trail.hops:
+            busy_s[hop.sender] += hop.encode_s
+            busy_s[hop.receiver] += hop.decode_s
+            link = links.get((hop.sender, hop.receiver))
+            if link and link.bandwidth_bytes_per_s > 0:
+                busy_s[link] += hop.wire_bytes / link.bandwidth_bytes_per_s
+        round_trip_s = max((link.round_trip_ms / 1000 for link in trail.links), default=0.0)
+        transit_s = wait_s + len(trail.hops) * round_trip_s / 2 + sum(busy_s.values())
+        overlap = transit_s / max([*busy_s.values(), 1e-6])
+        self._overlap += SMOOTHING * (min(max(1.0, overlap), 100.0) - self._overlap)
+
+
+def choose(lanes: Sequence[Lane], home_backlog: int) -> Lane | None:
+    """The lane whose turn it is, or else the next one that has room.
+
+    Frames spill only onto other peers than those that are full. Onto the same ones they would
+    gain nothing, and take the place of the frames that the plan wants there.
+    """
+    total = sum(lane.share for lane in lanes)
+    full_peers: set[str] = set()
+    for lane in sorted(lanes, key=lambda lane: -lane.credit - lane.share / total):
+        if lane.peers and lane.frames >= lane.window:
+            full_peers.update(lane.peers)
+        elif full_peers.isdisjoint(lane.peers) and (
+            lane.home_span is None or home_backlog < HOME_BACKLOG_FRAMES
+        ):
+            _settle(lanes, lane, total)
+            return lane
+    return None
+
+
+def _settle(lanes: Sequence[Lane], chosen: Lane, total_share: float) -> None:
+    for lane in lanes:
+        credit = lane.credit + lane.share / total_share - (lane is chosen)
+        lane.credit = min(max(credit, -MAX_CREDIT_FRAMES), MAX_CREDIT_FRAMES)
