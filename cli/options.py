@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from placerd.core.errors import PlacerdError
+from placerd.core.errors import ConfigError, PlacerdError
 
 config_option = click.option(
     "-c",
@@ -36,3 +36,12 @@ def needs_extra(extra: str) -> Iterator[None]:
             f"this needs {error.name}, which comes with the extra '{extra}'. "
             f"In placerd's source folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+def control_socket_path(config_path: Path | None) -> Path:
+    """Where the daemon listens. It may be running well on a config that has since been broken."""
+    from placerd.daemon.config_file import salvage_config
+
+    if config_path and not config_path.exists():
+        raise ConfigError(f"{config_path} does not exist")
+    return salvage_config(config_path).node.control_socket

@@ -35,5 +35,9 @@ def log_to_stderr(level: str = "INFO") -> None:
         _Formatter(journal=os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}")
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    set_level(level)
+
+
+def set_level(level: str) -> None:
     for name in ("placerd", "__main__"):
         logging.getLogger(name).setLevel(level.upper())

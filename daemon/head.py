@@ -1,0 +1,145 @@
+"""The planning that a node does for its own model."""
+
+import math
+import time
+
+from placerd.core.board import ClockRequest
+from placerd.core.errors import PlanError
+from placerd.core.objectives import reward
+from placerd.core.observation import Link, NodeView, Observation, Traffic
+from placerd.core.plan import Plan, Route
+from placerd.core.planner import Planner
+from placerd.core.problem import Problem
+from placerd.core.profile import ModelProfile
+from placerd.core.validation import check_pin
+from placerd.daemon.cadence import Cadence
+from placerd.daemon.policy_slot import PolicySlot
+from placerd.daemon.protocol import Appetite
+from placerd.daemon.rollout import Rollout, unprepared_nodes
+from placerd.daemon.settings import Settings
+
+# Clocks keep their raised floor through a gap between frames of up to this long.
+WORKING_FOR_S = 3.0
+# Peers are kept from other heads for this long, so that bursts do not pass them back and forth.
+BUSY_FOR_S = 60.0
+# A decision from fewer frames than this period holds would mostly be noise.
+SHORTEST_PERIOD_S = 0.1
+
+
+class Head:
+    def __init__(self, node: str, policy: PolicySlot) -> None:
+        self.policy = policy
+        self.planner = Planner()
+        self.rollout = Rollout()
+        self.observation: Observation | None = None
+        self.nodes: dict[str, NodeView] = {}
+        self.decisions = 0
+        self.decision_s = 0.0
+        self.reward: float | None = None
+        self._node = node
+        self._traffic = Traffic()
+        self._worked_s = -math.inf
+        self._cadence = Cadence()
+        self._premises: object = None
+
+    def add_traffic(self, traffic: Traffic, now_s: float) -> None:
+        self._traffic += traffic
+        if traffic.offered_frames or traffic.delivered_frames or traffic.blocked_s:
+            self._worked_s = now_s
+
+    def appetite(self, now_s: float) -> Appetite:
+        if self.observation is None:
+            return "none"
+        return "busy" if now_s - self._worked_s < BUSY_FOR_S else "idle"
+
+    def step(
+        self,
+        now_s: float,
+        settings: Settings,
+        profile: ModelProfile,
+        nodes: dict[str, NodeView],
+        links: tuple[Link, ...],
+    ) -> None:
+        """Decide once per period, and at once when the cluster or the operator's wishes change."""
+        if self.observation and self.observation.profile.model_id != profile.model_id:
+            self.planner, self.rollout = Planner(), Rollout()
+        self.nodes = self._without_idle_stale(nodes)
+        self.rollout.advance(self.nodes)
+
+        period_s = max(settings.config.control.period_s, SHORTEST_PERIOD_S)
+        premises = (
+            list(self.nodes),
+            settings.goal,
+            settings.pin,
+            settings.paused,
+            self.policy.host,
+        )
+        if self._cadence.is_due(now_s, period_s) or premises != self._premises:
+            self._premises = premises
+            self._decide(self._observe(now_s, settings, profile, links), paused=settings.paused)
+            self.rollout.advance(self.nodes)
+
+    def clock_request(self, node: str, now_s: float) -> ClockRequest | None:
+        plan = self.rollout.active
+        if plan is None or node not in plan.clocks:
+            return None
+        busy = node in plan.nodes and now_s - self._worked_s < WORKING_FOR_S
+        return ClockRequest(clocks=plan.clocks[node], busy=busy)
+
+    @property
+    def problems(self) -> list[Problem]:
+        problems = list(self.policy.host.problems)
+        if self.observation is None:
+            return problems
+        if self.rollout.active and not self.rollout.active.routes:
+            message = "No route can run the model: the nodes lack the memory, or are too hot."
+            problems.append(Problem(code="no_route", message=message))
+        try:
+            check_pin(self.observation.pin, self.observation)
+        except PlanError as error:
+            problems.append(Problem(code="pin_suspended", message=f"The pin must wait: {error}."))
+        return problems
+
+    def _without_idle_stale(self, nodes: dict[str, NodeView]) -> dict[str, NodeView]:
+        """Without the broker a peer can carry on, but cannot be given anything new."""
+        working = self.rollout.active.nodes if self.rollout.active else ()
+        return {name: view for name, view in nodes.items() if name in working or not view.stale}
+
+    def _observe(
+        self, now_s: float, settings: Settings, profile: ModelProfile, links: tuple[Link, ...]
+    ) -> Observation:
+        traffic, self._traffic = self._traffic, Traffic()
+        self.observation = Observation(
+            time_s=now_s,
+            head=self._node,
+            goal=settings.goal,
+            profile=profile,
+            nodes=self.nodes,
+            links=tuple(link for link in links if {link.sender, link.receiver} <= set(self.nodes)),
+            plan=self.rollout.active or Plan((Route.whole(self._node, profile.block_count),)),
+            pending=self.rollout.pending,
+            traffic=traffic,
+            pin=settings.pin,
+        )
+        if traffic.window_s:
+            self.reward = reward(self.observation)
+        return self.observation
+
+    def _decide(self, observation: Observation, *, paused: bool) -> None:
+        started_s = time.perf_counter()
+        self.planner.observe(observation)
+        if paused:
+            self.rollout.pending = None
+            return
+        plan = self.policy.host.decide(observation, self.planner)
+        self.rollout.propose(self._agreeable(plan))
+        self.decisions += 1
+        self.decision_s += time.perf_counter() - started_s
+
+    def _agreeable(self, plan: Plan) -> Plan:
+        """The plan, or the next best if a peer that cannot be told would have to prepare it."""
+        stale = {name for name, view in self.nodes.items() if view.stale}
+        if not stale:
+            return plan
+        options = (plan, *(candidate.plan for candidate in self.planner.shortlist()))
+        return next((o for o in options if not unprepared_nodes(o, self.nodes) & stale), plan)

@@ -1,0 +1,23 @@
+"""Logs each problem once, not on every tick."""
+
+import logging
+from collections.abc import Iterable
+
+from placerd.core.problem import Problem
+
+log = logging.getLogger(__name__)
+
+# A problem that comes and goes is logged again only after it has stayed away this long.
+QUIET_S = 300.0
+
+
+class ProblemLog:
+    def __init__(self) -> None:
+        self._seen_s: dict[Problem, float] = {}
+
+    def note(self, problems: Iterable[Problem], now_s: float) -> None:
+        self._seen_s = {old: at_s for old, at_s in self._seen_s.items() if now_s - at_s < QUIET_S}
+        for problem in problems:
+            if problem not in self._seen_s:
+                log.warning("%s", problem)
+            self._seen_s[problem] = now_s

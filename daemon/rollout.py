@@ -1,0 +1,48 @@
+"""Puts a plan in force only once every node has said that its stages are ready."""
+
+from collections.abc import Mapping
+
+from placerd.core.observation import NodeView
+from placerd.core.plan import Plan, Span
+
+
+class Rollout:
+    def __init__(self) -> None:
+        self.active: Plan | None = None
+        self.pending: Plan | None = None
+        self.resplits = 0
+
+    def propose(self, plan: Plan) -> None:
+        self.pending = plan
+
+    def advance(self, nodes: Mapping[str, NodeView]) -> None:
+        plan = self.pending
+        if plan is None or unprepared_nodes(plan, nodes):
+            return
+        if self.active and _cuts(plan) != _cuts(self.active):
+            self.resplits += 1
+        self.active, self.pending = plan, None
+
+    @property
+    def nodes(self) -> set[str]:
+        return {node for plan in self._plans for node in plan.nodes}
+
+    def spans_on(self, node: str) -> tuple[Span, ...]:
+        """What a node should keep ready: build first, switch afterwards."""
+        return tuple(sorted({span for plan in self._plans for span in plan.spans_on(node)}))
+
+    @property
+    def _plans(self) -> list[Plan]:
+        return [plan for plan in (self.active, self.pending) if plan]
+
+
+def unprepared_nodes(plan: Plan, nodes: Mapping[str, NodeView]) -> set[str]:
+    return {
+        node
+        for node in plan.nodes
+        if node not in nodes or not set(plan.spans_on(node)) <= set(nodes[node].ready_spans)
+    }
+
+
+def _cuts(plan: Plan) -> set[str]:
+    return {route.label for route in plan.routes}

@@ -1,0 +1,300 @@
+"""Puts a daemon together from its config, runs it until a signal, and takes it apart."""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+import msgspec
+
+from placerd.controllers.board import Board
+from placerd.core.errors import PlacerdError
+from placerd.core.logs import set_level
+from placerd.core.names import EVERY_NODE
+from placerd.core.signing import Signer
+from placerd.daemon import control_socket, sockets
+from placerd.daemon.addresses import parse_address
+from placerd.daemon.broker import Broker
+from placerd.daemon.cluster import Cluster
+from placerd.daemon.command_desk import CommandDesk
+from placerd.daemon.command_gate import CommandGate
+from placerd.daemon.commands import Reload
+from placerd.daemon.config import Config
+from placerd.daemon.config_file import load_config, read_key
+from placerd.daemon.guard_loop import GuardLoop
+from placerd.daemon.head import SHORTEST_PERIOD_S, Head
+from placerd.daemon.home_assistant import discovery_messages
+from placerd.daemon.metrics import MetricsServer
+from placerd.daemon.node import Node
+from placerd.daemon.notify import Notifier
+from placerd.daemon.periodic import Periodic
+from placerd.daemon.policy_slot import PolicySlot
+from placerd.daemon.protocol import HEARTBEAT_S, Stamper, Topics
+from placerd.daemon.reporter import Reporter
+from placerd.daemon.settings import Settings
+from placerd.daemon.source_handle import SourceHandle, preprocessing_for
+from placerd.daemon.status import Status, Totals
+from placerd.daemon.worker_handle import WorkerHandle
+from placerd.pipeline.child import Child
+from placerd.pipeline.messages import Address, WorkerSettings
+
+log = logging.getLogger(__name__)
+
+# A loop that has not finished a tick for this long, on top of its period, has stalled.
+STALLED_AFTER_S = 15.0
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def serve(config_path: Path | None, *, dry_run: bool) -> None:
+    # Signals arrive as bytes, so that none can interrupt a half-made start or stop.
+    alarm, signals = socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.fileno())
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)
+
+    config = load_config(config_path, check_files=True)
+    set_level(config.node.log_level)
+    with alarm, signals, contextlib.ExitStack() as stack:
+        service = _Service(config, config_path, stack, dry_run=dry_run)
+        service.start()
+        while signals.recv(1)[0] == signal.SIGHUP:
+            service.desk.submit(Reload(), lambda _reply: None)
+        log.info("stopping")
+        service.notifier.stopping()
+
+
+class _Service:
+    """Whatever must be undone goes on `stack`. The board is first, so its clocks come back last."""
+
+    def __init__(
+        self,
+        config: Config,
+        config_path: Path | None,
+        stack: contextlib.ExitStack,
+        *,
+        dry_run: bool,
+    ) -> None:
+        self._config = config
+        self._stack = stack
+        self._key = read_key(config)
+        self._topics = Topics(config.cluster.name)
+        self._stamper = Stamper(time.monotonic())
+        self._agent = Periodic("agent", _agent_period_s(config), self._tick)
+        self.notifier = Notifier()
+        self._settings = Settings(config)
+
+        self._guard = self._open_board(dry_run=dry_run)
+        self._broker = self._make_broker()
+        self._link = self._listen_for_peers()
+        self._node = Node(
+            self._settings,
+            self._guard,
+            worker=self._make_worker(),
+            head=self._make_head(),
+            cluster=self._make_cluster(),
+            source=self._make_source(),
+            dry_run=dry_run,
+        )
+        self._reporter = Reporter(
+            self._node,
+            broker=self._broker,
+            notifier=self.notifier,
+            now_s=time.monotonic(),
+        )
+        self.desk = CommandDesk(
+            self._settings,
+            self._node.head,
+            config_path=config_path,
+            status=lambda: self._reporter.status,
+            wake=self._agent.wake,
+        )
+
+    def start(self) -> None:
+        config, stack = self._config, self._stack
+        if config.metrics.listen:
+            listen = parse_address(config.metrics.listen)
+            stack.enter_context(MetricsServer(listen, self._snapshot, self._is_healthy))
+        stack.enter_context(control_socket.serve(config.node.control_socket, self.desk.answer))
+        self._run(self._guard.sleeper)
+        if self._broker:
+            self._take_commands(self._broker)
+            stack.enter_context(self._broker)
+        for handle in (self._node.worker, self._node.source):
+            if handle:
+                self._run(handle.child)
+        if cluster := self._node.cluster:
+            stack.callback(lambda: cluster.leave(time.monotonic()))
+        self._run(self._agent)
+        log.info("%s is running as a %s", config.node.id, self._reporter.status.role)
+        self.notifier.ready()
+
+    def _tick(self, now_s: float) -> None:
+        self.desk.run_waiting(now_s)
+        try:
+            self._node.step(now_s)
+            self._reporter.report(now_s)
+        finally:
+            self.desk.send_replies()
+        config = self._settings.config
+        if self._guard.sleeper.period_s != config.control.period_s:
+            self._guard.sleeper.period_s = config.control.period_s
+            self._agent.period_s = _agent_period_s(config)
+
+    def _run(self, part: Periodic | Child) -> None:
+        part.start()
+        self._stack.callback(part.stop)
+
+    def _open_board(self, *, dry_run: bool) -> GuardLoop:
+        config, hardware = self._config, self._config.hardware
+        _make_runtime_dir(config.node.runtime_dir)
+        board = Board(
+            root=hardware.root,
+            runtime_dir=config.node.runtime_dir,
+            temperature_sensors=hardware.temperature_sensors,
+            min_frequency_mhz=hardware.min_frequency_mhz,
+            max_frequency_mhz=hardware.max_frequency_mhz,
+            vcgencmd=hardware.vcgencmd,
+            dry_run=dry_run,
+        )
+        return GuardLoop(
+            self._stack.enter_context(board),
+            period_s=config.control.period_s,
+            limit_c=config.control.temperature_limit_c,
+            now_s=time.monotonic(),
+            on_tick=self._feed_watchdog,
+        )
+
+    def _make_broker(self) -> Broker | None:
+        config = self._config
+        if config.mqtt.host is None:
+            return None
+        # With the node's id alone, twins would keep throwing each other off the broker.
+        broker = Broker(config, client_id=f"placerd-{config.node.id}-{self._stamper.nonce[:8]}")
+        broker.announce_availability(self._topics.of(config.node.id, "availability"))
+        if config.mqtt.home_assistant:
+            for topic, payload in discovery_messages(config).items():
+                broker.retain_on_connect(topic, payload)
+        return broker
+
+    def _listen_for_peers(self) -> socket.socket | None:
+        if self._broker is None:
+            return None
+        if self._key is None:
+            log.info("there is no cluster.key_file, so this node works alone")
+            return None
+        listen = parse_address(self._config.cluster.listen)
+        return self._stack.enter_context(sockets.listen_for_peers(listen))
+
+    def _make_cluster(self) -> Cluster | None:
+        if self._broker is None or self._link is None or self._key is None:
+            return None
+        broker, advertise = self._broker, self._config.cluster.advertise
+        listening = Address(*self._link.getsockname()[:2])
+
+        def address() -> Address:
+            if advertise:
+                return parse_address(advertise, default_port=listening.port)
+            return sockets.reachable_address(listening, broker.local_host)
+
+        return Cluster(
+            self._config.node.id,
+            broker=broker,
+            topics=self._topics,
+            signer=Signer(self._key),
+            stamper=self._stamper,
+            address=address,
+            wake=self._agent.wake,
+        )
+
+    def _make_worker(self) -> WorkerHandle | None:
+        config, pipeline = self._config, self._config.pipeline
+        if pipeline.model is None and self._link is None:
+            return None
+        frames = None
+        if pipeline.model:
+            frames = self._stack.enter_context(sockets.listen_locally(config.node.frame_socket))
+        settings = WorkerSettings(
+            node=config.node.id,
+            state_dir=str(config.node.state_dir),
+            threads=len(os.sched_getaffinity(0))
+            if pipeline.threads == "auto"
+            else pipeline.threads,
+            providers=pipeline.providers,
+            model_cache_bytes=pipeline.model_cache_mb << 20,
+            session_cache_bytes=pipeline.session_cache_mb << 20,
+            report_period_s=self._agent.period_s / 2,
+            client_fd=frames.fileno() if frames else None,
+            model_path=str(pipeline.model) if pipeline.model else None,
+            input_shapes=pipeline.input_shapes,
+            preprocessing=preprocessing_for(config.source),
+            link_fd=self._link.fileno() if self._link else None,
+            cluster_name=config.cluster.name,
+            cluster_key=self._key,
+        )
+        return WorkerHandle(settings, wake=self._agent.wake)
+
+    def _make_head(self) -> Head | None:
+        if self._config.pipeline.model is None:
+            return None
+        policy = self._stack.enter_context(contextlib.closing(PolicySlot(self._config)))
+        return Head(self._config.node.id, policy)
+
+    def _make_source(self) -> SourceHandle | None:
+        uri = self._config.source.uri
+        return SourceHandle(uri, self._config, self._broker) if uri else None
+
+    def _take_commands(self, broker: Broker) -> None:
+        node = self._config.node.id
+        reply_topic = self._topics.of(node, "reply")
+        gate = CommandGate(
+            mode=lambda: self._settings.config.mqtt.commands,
+            signer=Signer(self._key) if self._key else None,
+            stamper=self._stamper,
+            submit=self.desk.submit,
+            send_reply=lambda reply: broker.publish_reliably(
+                reply_topic, msgspec.json.encode(reply)
+            ),
+        )
+        for receiver in (node, EVERY_NODE):
+            topic = self._topics.of(receiver, "command")
+            broker.subscribe(topic, lambda message: gate.receive(message, time.monotonic()))
+
+    def _feed_watchdog(self, now_s: float) -> None:
+        """Called by the guard's loop, so both loops must be alive."""
+        if not _has_stalled(self._agent):
+            self.notifier.feed_watchdog(now_s)
+
+    def _is_healthy(self) -> bool:
+        return not any(map(_has_stalled, (self._guard.sleeper, self._agent)))
+
+    def _snapshot(self) -> tuple[Status, Totals]:
+        loops = (self._guard.sleeper, self._agent)
+        return self._reporter.status, msgspec.structs.replace(
+            self._reporter.totals,
+            tick_overruns={loop.name: loop.overruns for loop in loops},
+            tick_age_s={loop.name: time.monotonic() - loop.last_tick_s for loop in loops},
+        )
+
+
+def _agent_period_s(config: Config) -> float:
+    """A whole fraction of the control period that is short enough for the heartbeat."""
+    period_s = max(config.control.period_s, SHORTEST_PERIOD_S)
+    return period_s / math.ceil(period_s / HEARTBEAT_S)
+
+
+def _has_stalled(loop: Periodic) -> bool:
+    return time.monotonic() - loop.last_tick_s > loop.period_s + STALLED_AFTER_S
+
+
+def _make_runtime_dir(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+    except OSError as error:
+        raise PlacerdError(
+            f"cannot make {folder}: {error.strerror}. Set node.runtime_dir to a folder of yours."
+        ) from error

@@ -1,0 +1,81 @@
+"""The control process's view of the built-in source. It passes the results on to MQTT."""
+
+import threading
+
+import msgspec
+
+from placerd.core.problem import Problem
+from placerd.core.profile import ModelProfile
+from placerd.daemon.broker import Broker
+from placerd.daemon.config import Config, SourceConfig
+from placerd.daemon.protocol import Topics
+from placerd.pipeline import source_messages
+from placerd.pipeline.child import Child
+from placerd.pipeline.messages import Preprocessing
+from placerd.pipeline.source_messages import (
+    SourceDropped,
+    SourceEvent,
+    SourceFailed,
+    SourceOrders,
+    SourceResult,
+    SourceSettings,
+)
+
+
+def preprocessing_for(source: SourceConfig) -> Preprocessing:
+    return source_messages.preprocessing_for(
+        source.task,
+        resize=source.resize,
+        mean=source.mean,
+        std=source.std,
+        channel_order=source.channel_order,
+    )
+
+
+class SourceHandle:
+    def __init__(self, uri: str, config: Config, broker: Broker | None) -> None:
+        self.problems: tuple[Problem, ...] = ()
+        self._broker = broker
+        self._topic = Topics(config.cluster.name).of(config.node.id, "result")
+        self._counting = threading.Lock()
+        self._dropped = 0
+        source = config.source
+        settings = SourceSettings(
+            uri=uri,
+            socket_path=str(config.node.frame_socket),
+            task=source.task,
+            max_fps=source.max_fps,
+            loop=source.loop,
+            labels=str(source.labels) if source.labels else None,
+            top_k=source.top_k,
+            min_score=source.min_score,
+            max_overlap=source.max_overlap,
+            preprocessing=preprocessing_for(source),
+        )
+        self.child = Child(
+            "placerd.pipeline.source",
+            settings=settings,
+            event_type=SourceEvent,
+            on_event=self._on_event,
+        )
+
+    def feed(self, profile: ModelProfile) -> None:
+        """Let the source begin, now that the model's input is known."""
+        self.child.order(SourceOrders(picture_size=profile.picture_size))
+
+    def take_dropped(self) -> int:
+        with self._counting:
+            dropped, self._dropped = self._dropped, 0
+        return dropped
+
+    def _on_event(self, event: SourceEvent) -> None:
+        match event:
+            case SourceResult():
+                self.problems = ()
+                if self._broker:
+                    self._broker.publish(self._topic, msgspec.json.encode(event))
+            case SourceDropped():
+                with self._counting:
+                    self._dropped += event.frames
+            case SourceFailed():
+                self.problems = (Problem(code="source", message=event.error),)
