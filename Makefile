@@ -23,6 +23,20 @@ lint: $(VENV)/dev.stamp build/typecheck
 	$(BIN)/mypy -p placerd
 	$(BIN)/lint-imports
 
+# torchvision needs its own build of torch, so the exporter gets an environment to itself.
+EXPORT_VENV ?= build/export-venv
+.PHONY: test-models bench-codecs
+test-models: $(VENV)/dev.stamp $(EXPORT_VENV)/export.stamp
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/pipeline/test_zoo.py $(ARGS)
+
+$(EXPORT_VENV)/export.stamp:
+	$(PYTHON) -m venv $(EXPORT_VENV)
+	$(EXPORT_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers -e '.[export]'
+	@touch $@
+
+bench-codecs: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.codecs $(ARGS)
+
 system-packages:
 	@.ci/system-packages $(SYSTEM_PACKAGES)
 

@@ -1,4 +1,7 @@
-"""Pictures as frames. They travel as they came and become tensors where block 0 runs."""
+"""Pictures as frames. They travel as they came and become tensors where block 0 runs.
+
+Such a frame is one uint8 array, named `PICTURE`: a picture file, or height × width × RGB.
+"""
 
 import io
 from dataclasses import dataclass
@@ -9,20 +12,13 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from placerd.pipeline.codecs import Array, Tensors
 from placerd.pipeline.graph import InputError, ModelGraph
 from placerd.pipeline.messages import Preprocessing
+from placerd.pipeline.picture_geometry import FORMATS, Size, place
+from placerd.pipeline.wire_arrays import PICTURE as PICTURE
 
-PICTURE = "__picture__"
-"""The only name in a picture frame: uint8, either a picture file or height × width × RGB."""
-
-FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 # A phone's 50-megapixel photograph passes; a small file that claims gigabytes does not.
 MAX_PIXELS = 64_000_000
-# ImageNet classifiers are scored on the middle 224 pixels of 256.
-CROP_RATIO = 224 / 256
 # The grey with which YOLO models are trained.
 LETTERBOX_GREY = (114, 114, 114)
-
-Size = tuple[int, int]
-"""Width and height."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +30,6 @@ class PictureInput:
     size: Size
     channels: int
     channels_first: bool
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Which part of a picture goes to which part of the model's input. Boxes are x0, y0, x1, y1."""
-
-    source: tuple[float, float, float, float]
-    target: tuple[int, int, int, int]
 
 
 def is_picture(tensors: Tensors) -> bool:
@@ -95,20 +83,6 @@ def open_picture(array: Array, *, at_least: Size | None = None) -> Image.Image:
         raise InputError(f"the picture is none of {', '.join(FORMATS)}") from error
     except Exception as error:
         raise InputError(f"cannot read the picture: {error}") from error
-
-
-def place(picture: Size, target: Size, resize: str) -> Placement:
-    (width, height), (target_width, target_height) = picture, target
-    if resize == "crop":
-        scale = CROP_RATIO * min(width / target_width, height / target_height)
-        x, y = (width - scale * target_width) / 2, (height - scale * target_height) / 2
-        return Placement((x, y, width - x, height - y), (0, 0, *target))
-    if resize == "letterbox":
-        scale = min(target_width / width, target_height / height)
-        inner_width, inner_height = max(1, round(scale * width)), max(1, round(scale * height))
-        left, top = (target_width - inner_width) // 2, (target_height - inner_height) // 2
-        return Placement((0, 0, *picture), (left, top, left + inner_width, top + inner_height))
-    return Placement((0, 0, *picture), (0, 0, *target))
 
 
 def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessing) -> Array:

@@ -6,7 +6,8 @@ from PIL import Image, ImageDraw
 from placerd.pipeline.codecs import Array, Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.messages import Preprocessing
-from placerd.pipeline.pictures import Size, as_tensor, picture_input
+from placerd.pipeline.picture_geometry import Size
+from placerd.pipeline.pictures import as_tensor, picture_input
 
 _DISCS = 3000
 
