@@ -1,0 +1,64 @@
+groups:
+  - name: placerd
+    rules:
+      - alert: PlacerdDown
+        expr: up{job="placerd"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. See `journalctl -u placerd` there."
+
+      # The guard may overshoot by 2 °C, and takes no work when even the lowest clock is too hot.
+      - alert: PlacerdHot
+        expr: >-
+          placerd_temperature_celsius > placerd_temperature_limit_celsius + 2
+          or (placerd_temperature_celsius and placerd_shedding == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} stays at {{ $value | printf \"%.0f\" }} °C. Check its cooling."
+
+      # A weak supply sags for a second at a time, so one sighting is enough.
+      - alert: PlacerdUnderVoltage
+        expr: max_over_time(placerd_throttled{reason="under_voltage"}[10m]) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} lacks power. Check its supply and cable."
+
+      # It ends by itself after 6 hours, so that a node which was retired is forgotten. A node that
+      # has lost the broker hears no peers, and has the next alert instead.
+      - alert: PlacerdPeerLost
+        expr: >-
+          placerd_peers < max_over_time(placerd_peers[6h])
+          unless placerd_broker_connected == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost a peer, and has {{ $value }} left."
+
+      - alert: PlacerdBrokerLost
+        expr: placerd_broker_connected == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the MQTT broker."
+
+      - alert: PlacerdTargetMissed
+        expr: rate(placerd_target_missed_seconds_total[5m]) > 0.2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} misses its target {{ $value | humanizePercentage }} of the time. `placerd status` says why."
+
+      # Twice the longest period that the config allows.
+      - alert: PlacerdLoopStalled
+        expr: placerd_tick_age_seconds > 20
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.loop }} loop of {{ $labels.instance }} has stalled."
+
+      - alert: PlacerdWorkerCrashing
+        expr: increase(placerd_worker_restarts_total[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The worker of {{ $labels.instance }} keeps dying. See `journalctl -u placerd` there."
