@@ -1,0 +1,44 @@
+"""The default policy: a trained Q-network picks from the planner's shortlist. It needs no torch."""
+
+from pathlib import Path
+
+import numpy as np
+
+from placerd.agents.checkpoint import SHIPPED_WEIGHTS, read_checkpoint, read_or_shipped
+from placerd.agents.features import FeatureReader, Situation
+from placerd.agents.network import Network
+from placerd.core.observation import Observation
+from placerd.core.plan import Plan
+from placerd.core.planner import Planner
+from placerd.core.problem import Problem
+
+# The Q-values are about this uncertain. Without a margin, the agent would flap between near ties.
+DEPARTURE_MARGIN = 0.01
+
+
+def best_action(network: Network, situation: Situation) -> int:
+    """The highest Q-value. A new plan other than the cost model's favourite must win clearly."""
+    margins = np.full(len(situation.candidates), DEPARTURE_MARGIN)
+    margins[[0, situation.in_force or 0]] = 0
+    return int(np.argmax(network.q_values(situation.rows) - margins))
+
+
+class DqnPolicy:
+    """It remembers the recent past, so each cluster needs its own.
+
+    With `strict=False`, a checkpoint that cannot be used is a problem to report, not an error, and
+    the shipped weights stand in.
+    """
+
+    def __init__(self, checkpoint: Path | None = None, *, strict: bool = True) -> None:
+        self.problems: tuple[Problem, ...] = ()
+        if strict:
+            loaded = read_checkpoint(checkpoint or SHIPPED_WEIGHTS)
+        else:
+            loaded, self.problems = read_or_shipped(checkpoint)
+        self._network = loaded.network
+        self._reader = FeatureReader()
+
+    def decide(self, observation: Observation, planner: Planner) -> Plan:
+        situation = self._reader.read(observation, planner)
+        return situation.candidates[best_action(self._network, situation)].plan

@@ -1,0 +1,57 @@
+"""The Q-network in NumPy, so that deciding needs no PyTorch. `update.py` has its twin.
+
+Each row of the input describes one candidate in one state. The first row is the cost model's
+favourite, and the first column is how far each row's score falls short of that favourite's:
+
+    Q(row) = value(first row) + shortfall(row) + correction(row) - correction(first row)
+
+An untrained network therefore chooses as the planner does, and learns only where that is wrong.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from placerd.agents.normaliser import Floats, Normaliser
+
+Weights = dict[str, Floats]
+
+HIDDEN_UNITS = 64
+# Candidates differ by a few hundredths of a reward, while a fresh layer's outputs are about 1.
+OUTPUT_SCALE = 0.1
+
+
+def weight_shapes(feature_count: int) -> dict[str, tuple[int, ...]]:
+    """By PyTorch's names. The head's two outputs are the value and the correction."""
+    return {
+        "first.weight": (HIDDEN_UNITS, feature_count),
+        "first.bias": (HIDDEN_UNITS,),
+        "second.weight": (HIDDEN_UNITS, HIDDEN_UNITS),
+        "second.bias": (HIDDEN_UNITS,),
+        "head.weight": (2, HIDDEN_UNITS),
+        "head.bias": (2,),
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    weights: Weights
+    normaliser: Normaliser
+
+    @classmethod
+    def untrained(cls, feature_count: int, rng: np.random.Generator) -> "Network":
+        shapes = weight_shapes(feature_count)
+        weights = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        for name in ("first.weight", "second.weight"):
+            weights[name] += rng.normal(0, shapes[name][1] ** -0.5, shapes[name])
+        return cls(weights, Normaliser.empty(feature_count))
+
+    def q_values(self, rows: Floats) -> Floats:
+        hidden = np.maximum(self._layer("first", self.normaliser(rows)), 0)
+        hidden = np.maximum(self._layer("second", hidden), 0)
+        value, correction = OUTPUT_SCALE * self._layer("head", hidden).T
+        q_values: Floats = value[0] + rows[:, 0] + correction - correction[0]
+        return q_values
+
+    def _layer(self, name: str, inputs: Floats) -> Floats:
+        return inputs @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
