@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from placerd.core.calibration import CODECS
+from placerd.core.calibration_wire import CODECS
 from placerd.core.cost import CostModel
 from placerd.core.estimators import Floats
 from placerd.core.plan import Stage
@@ -17,7 +17,7 @@ from placerd.core.routes import Flags, Stages, usable_codecs
 
 class ChainFinder:
     def __init__(self, model: CostModel, cuts: Sequence[int], split: int | None) -> None:
-        observation, transfers = model.observation, model.transfers
+        observation = model.observation
         self._model = model
         self._cuts = list(cuts)
         self._columns = np.arange(len(cuts))
@@ -35,8 +35,8 @@ class ChainFinder:
             [[0.0 if codec in each else np.inf for each in usable] for codec in self._codecs]
         )
         hops = np.ix_(cuts, [CODECS.index(codec) for codec in self._codecs])
-        self._encode_s, self._decode_s = transfers.encode_s[hops].T, transfers.decode_s[hops].T
-        self._wire_bytes = transfers.wire_bytes[hops].T
+        self._encode_s, self._decode_s = model.encode_s[hops].T, model.decode_s[hops].T
+        self._wire_bytes = model.wire_bytes[hops].T
 
     def cheapest(
         self, weights: Floats, order: Sequence[int], *, slowest_part: bool

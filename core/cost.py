@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placerd.core.calibration import SLOWEST_LINK_BYTES_PER_S, Calibration, LinkEstimate
+from placerd.core.calibration import Calibration
+from placerd.core.calibration_flow import queue_ratio
+from placerd.core.calibration_wire import SLOWEST_LINK_BYTES_PER_S, LinkEstimate
 from placerd.core.cost_node import Level, NodeModel
 from placerd.core.demand import Demand
 from placerd.core.estimators import Floats
@@ -20,6 +22,8 @@ from placerd.core.tuning import Tuning
 
 # What a busy network interface adds to a Pi's draw. A rough figure, which mostly settles ties.
 SENDING_W = 0.5
+# So that a part which is exactly full counts as full.
+ROUNDING_UP = 1 + 1e-9
 
 
 class Load(NamedTuple):
@@ -53,9 +57,11 @@ class CostModel:
             for name, node in zip(self.names, learned, strict=True)
         ]
         self.allowed_heat = [n.allowed_heat(tuning.horizon_s, tuning.margin_c) for n in self.nodes]
-        self.serial_ratio = min(max(calibration.serial_ratio.value, 0.0), 1.0)
-        self.latency_factor = max(calibration.latency_factor.value, 1.0)
-        self.transfers = calibration.transfers
+        self.serial_ratio = calibration.flow.serial_ratio
+        self.latency_factor = calibration.flow.latency_factor
+        self.burstiness = calibration.flow.burstiness
+        self.wire_bytes = calibration.transfers.wire_bytes.copy()
+        self.encode_s, self.decode_s = calibration.transfers.cpu_s()
         self.elapsed_s = np.array([node.timing.elapsed_s(calibration.blocks) for node in learned])
         self.codec_slowness = np.array([node.codec_slowness.value for node in learned])
         self.byte_s, self.flight_s = _link_tables(self.names, links, link_caution)
@@ -68,9 +74,9 @@ class CostModel:
         rows = (routes.node, routes.sender, routes.receiver, routes.interface + count)
         seconds = (
             self.elapsed_s[routes.node, routes.end] - self.elapsed_s[routes.node, routes.start],
-            self.transfers.encode_s[hop] * self.codec_slowness[routes.sender],
-            self.transfers.decode_s[hop] * self.codec_slowness[routes.receiver],
-            self.transfers.wire_bytes[hop] * self.byte_s[pair],
+            self.encode_s[hop] * self.codec_slowness[routes.sender],
+            self.decode_s[hop] * self.codec_slowness[routes.receiver],
+            self.wire_bytes[hop] * self.byte_s[pair],
         )
         columns = np.concatenate((routes.route, *[routes.hop_route] * 3))
         cells = np.concatenate(rows) * size + columns
@@ -116,11 +122,9 @@ class CostModel:
         if self.demand.offered_fps < capacity_fps:
             bottleneck = "demand"
         fps = min(capacity_fps, self.demand.offered_fps)
-        latency_s = load.flight_s + sum(load.wire_s)
         power_w = SENDING_W * fps * sum(load.wire_s)
         temperature_c = {}
         for node, level, work_s in zip(self.nodes, levels, load.work_s, strict=True):
-            latency_s += work_s * level.slowdown
             heat = node.heat(level, fps * work_s * level.slowdown)
             power_w += node.power_w(heat)
             if node.heating:
@@ -128,11 +132,24 @@ class CostModel:
         return Prediction(
             fps=fps,
             capacity_fps=capacity_fps,
-            latency_ms=1000 * latency_s * self.latency_factor,
+            latency_ms=1000 * self.latency_s(load, levels, fps),
             power_w=power_w,
             temperature_c=temperature_c,
             bottleneck=bottleneck,
         )
+
+    def latency_s(self, load: Load, levels: Sequence[Level], fps: float) -> float:
+        """The mean over a plan's frames, with the queues that there are at that rate."""
+        parts_s = load.flight_s
+        waiting_s = 0.0
+        for level, work_s, wire_s in zip(levels, load.work_s, load.wire_s, strict=True):
+            busy_s = work_s * level.slowdown
+            parts_s += busy_s + wire_s
+            for own_s, other_s in ((busy_s, wire_s), (wire_s, busy_s)):
+                if own_s:
+                    fill = ROUNDING_UP * fps * (own_s + self.serial_ratio * other_s)
+                    waiting_s += own_s * queue_ratio(fill, self.burstiness)
+        return parts_s * self.latency_factor + waiting_s
 
     def _period_s(
         self, load: Load, levels: Sequence[Level], allowed_heat: Sequence[float]

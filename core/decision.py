@@ -68,7 +68,7 @@ class Decision:
     def share_out(self, routes: Sequence[Route]) -> tuple[Route, ...]:
         nodes = self._model.nodes
         flat_out = Conditions(
-            [node.levels[-1] for node in nodes], [math.inf] * len(nodes), math.inf
+            [node.levels[-1] for node in nodes], [math.inf] * len(nodes), math.inf, any_latency=True
         )
         among = self._search.only(self._search.mix_of(routes))
         return self._routes(self._search.best_mix(flat_out, among))

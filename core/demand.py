@@ -17,6 +17,9 @@ JUMP = 1.4
 # By Little's law, summed latency over time is the number of frames under way.
 ONE_AT_A_TIME_BELOW = 1.02
 ONE_AT_A_TIME_AFTER_S = 3.0
+# Such a client offers whatever its route can carry. Headroom above that would only send some of
+# its frames a slower way.
+SELF_PACED_RATIO = 0.9
 
 
 class Demand(Struct, frozen=True, kw_only=True):
@@ -51,15 +54,24 @@ class DemandTracker:
             self._one_at_a_time_s += traffic.window_s
 
     def demand(self, goal: Goal) -> Demand:
-        seen_fps = self._offered.value if self._offered else math.inf
+        seen_fps = self._offered.value if self._offered else self._first_guess_fps()
         offered_fps = seen_fps if self._wanted_fps is None else math.inf
+        one_at_a_time = self._one_at_a_time_s >= ONE_AT_A_TIME_AFTER_S
         if goal.objective == "throughput":
-            one_at_a_time = self._one_at_a_time_s >= ONE_AT_A_TIME_AFTER_S
-            return Demand(
-                offered_fps=offered_fps, required_fps=math.inf, one_at_a_time=one_at_a_time
-            )
-        required_fps = goal.target_fps or self._wanted_fps or seen_fps
-        return Demand(offered_fps=offered_fps, required_fps=required_fps)
+            required_fps = math.inf
+        elif goal.objective == "latency" and one_at_a_time:
+            required_fps = goal.target_fps or SELF_PACED_RATIO * seen_fps
+        else:
+            required_fps = goal.target_fps or self._wanted_fps or seen_fps
+        return Demand(
+            offered_fps=offered_fps, required_fps=required_fps, one_at_a_time=one_at_a_time
+        )
+
+    def _first_guess_fps(self) -> float:
+        """Until a window has closed, one more frame may be just about to come."""
+        if not (self._open_frames and self._open_s):
+            return math.inf
+        return (self._open_frames + 1) / self._open_s
 
     def _guess_wanted_fps(self, traffic: Traffic, blocked: float) -> float:
         if self._offered is None:
@@ -70,6 +82,8 @@ class DemandTracker:
         return max(self._offered.value, traffic.fps) * (1 + blocked)
 
     def _count(self, traffic: Traffic) -> None:
+        if not (self._offered or self._open_frames or traffic.offered_frames):
+            return
         self._open_frames += traffic.offered_frames
         self._open_s += traffic.window_s
         if self._open_frames < WINDOW_FRAMES and self._open_s < IDLE_AFTER_S:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from placerd.core.calibration import Calibration, LinkEstimate
+from placerd.core.calibration import Calibration
+from placerd.core.calibration_wire import LinkEstimate
 from placerd.core.cost import CostModel
 from placerd.core.decision import Decision
 from placerd.core.demand import DemandTracker

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from placerd.core.cost import CostModel
+from placerd.core.cost import CostModel, Load
 from placerd.core.cost_node import Level
 from placerd.core.routes import Flags
 from placerd.core.search import Conditions, Mix, RouteSearch
@@ -13,6 +13,8 @@ from placerd.core.tuning import Tuning
 WORSE_LINK_SLOWDOWN = 2.5
 BETTER_LINK_SLOWDOWN = 0.5
 SHORT_HORIZON_S = 2.0
+# With this much more capacity than is required, queues are short.
+ROOMY = 1.3
 # In a larger cluster, only the nodes that are nearest their limits are slowed one at a time.
 NODES_SLOWED_ALONE = 2
 
@@ -31,7 +33,7 @@ class Proposer:
         self._goal = model.observation.goal
         demand = model.demand
         self._rate_fps = demand.required_fps * (1 + tuning.headroom)
-        if demand.one_at_a_time:
+        if demand.one_at_a_time and self._goal.objective == "throughput":
             self._rate_fps = min(demand.offered_fps, 1.0)
         self._thrifty = self._goal.objective == "energy" and math.isfinite(self._rate_fps)
         self.conditions = self._within(model.allowed_heat)
@@ -65,7 +67,9 @@ class Proposer:
             mix = best.mix
             if reshare and len(mix) > 1:
                 heat = [math.inf] * len(levels)
-                conditions = self.conditions._replace(levels=levels, allowed_heat=heat)
+                conditions = self.conditions._replace(
+                    levels=levels, allowed_heat=heat, any_latency=True
+                )
                 mix = self._search.best_mix(conditions, among)
             yield Proposal(origin, mix, levels)
 
@@ -76,14 +80,19 @@ class Proposer:
     def _searches(self, origin: str, among: Flags | None) -> Iterator[Proposal]:
         mix = self._search.best_mix(self.conditions, among)
         yield self.clocked(origin, mix)
-        if self._thrifty and len(self._model.nodes) > 1:
-            # Where voltage falls with the clock, many slow nodes can beat one fast one.
-            widest = self.conditions._replace(rate_fps=math.inf)
-            spread = self.clocked(f"{origin}_spread", self._search.best_mix(widest, among))
-            if len(spread.mix) > 1:
-                slow = self.conditions._replace(levels=spread.levels)
-                spread = self.clocked(spread.origin, self._search.best_mix(slow, among))
-            yield spread
+        if math.isinf(self.conditions.rate_fps) or len(self._model.nodes) == 1:
+            return
+        # Many slow nodes can beat one fast one, in energy where the voltage falls with the
+        # clock, and in latency where frames queue.
+        widest = self.conditions._replace(rate_fps=math.inf)
+        spread = self.clocked(f"{origin}_spread", self._search.best_mix(widest, among))
+        if self._thrifty and len(spread.mix) > 1:
+            slow = self.conditions._replace(levels=spread.levels)
+            spread = self.clocked(spread.origin, self._search.best_mix(slow, among))
+        yield spread
+        if self._goal.objective == "latency" or self._goal.max_latency_ms is not None:
+            roomy = self.conditions._replace(rate_fps=ROOMY * self.conditions.rate_fps)
+            yield self.clocked(f"{origin}_roomy", self._search.best_mix(roomy, among))
 
     def _within(self, allowed_heat: Sequence[float]) -> Conditions:
         pairs = zip(self._model.nodes, allowed_heat, strict=True)
@@ -106,20 +115,20 @@ class Proposer:
         for node, allowed, work_s, wire_s in nodes:
             free = max(1 - self._model.serial_ratio * wire_s * self._rate_fps, 1e-9)
             levels.append(node.thriftiest_level(allowed, work_s * self._rate_fps / free))
-        return self._quickened(levels, load.work_s, load.flight_s + sum(load.wire_s))
+        return self._quickened(levels, load)
 
-    def _quickened(self, levels: list[Level], work_s: list[float], travel_s: float) -> list[Level]:
+    def _quickened(self, levels: list[Level], load: Load) -> list[Level]:
         """Raise clocks, where that is cheapest, until the latency limit is kept."""
         if self._goal.max_latency_ms is None:
             return levels
         nodes = self._model.nodes
         limit_s = self._goal.max_latency_ms / 1000 / (1 + self._tuning.headroom)
-        budget_s = limit_s / self._model.latency_factor - travel_s
-        while sum(s * level.slowdown for s, level in zip(work_s, levels, strict=True)) > budget_s:
+        fps = min(self._model.demand.offered_fps, self._rate_fps)
+        while self._model.latency_s(load, levels, fps) > limit_s:
             offers = []
             for number, (node, level) in enumerate(zip(nodes, levels, strict=True)):
                 faster = node.step(level, 1)
-                if work_s[number] and faster is not level:
+                if load.work_s[number] and faster is not level:
                     joules = node.busy_w(faster) * faster.slowdown
                     joules -= node.busy_w(level) * level.slowdown
                     offers.append((joules / (level.slowdown - faster.slowdown), number, faster))

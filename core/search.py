@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placerd.core.calibration import CODECS
+from placerd.core.calibration_wire import CODECS
 from placerd.core.chains import ChainFinder
 from placerd.core.cost import CostModel, Load
 from placerd.core.cost_node import Level
@@ -43,6 +43,8 @@ class Conditions(NamedTuple):
     thrifty: bool = False
     """Cost is energy, not latency."""
     link_slowdown: float = 1.0
+    any_latency: bool = False
+    """Keep the routes that break the latency limit."""
 
 
 class RouteSearch:
@@ -176,7 +178,7 @@ class RouteSearch:
         """Leave out routes that break the latency limit, or all but the quickest if all do."""
         among = self.possible if among is None else among & self.possible
         limit_ms = self._model.observation.goal.max_latency_ms
-        if limit_ms is None or not among.any():
+        if limit_ms is None or conditions.any_latency or not among.any():
             return among
         weights = self._model.latency_weights(conditions.levels, conditions.link_slowdown)
         latency_s = weights @ self._prices
