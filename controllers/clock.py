@@ -29,6 +29,7 @@ class Clock:
         self._written: Limits | None = domain.found
         """None once the kernel may hold something else."""
         self._written_s = self._checked_s = self._rival_seen_s = -math.inf
+        self._seen_khz = domain.found.ceiling_khz
         self._repairs = 0
         self._failure: Problem | None = None
 
@@ -37,6 +38,8 @@ class Clock:
         wanted = self._limits_for(request, guard_khz)
         if wanted == self._written or (wanted == self._wanted and self._failure is None):
             return
+        if request is None and not self.touched and wanted.ceiling_khz > self._seen_khz:
+            return  # Someone else's lower cap already does the guard's work.
         guard_insists = guard_khz < self._wanted.ceiling_khz
         if guard_insists or now_s - self._written_s >= (RETRY_S if self._failure else DWELL_S):
             self._write(now_s, wanted)
@@ -72,6 +75,7 @@ class Clock:
             return
         self._checked_s = now_s
         seen = self.domain.policy.limits()
+        self._seen_khz = (seen or self.domain.found).ceiling_khz
         if seen is None or self._is_own_doing(seen):
             if now_s - self._rival_seen_s >= RIVAL_FORGOTTEN_S:
                 self._repairs = 0

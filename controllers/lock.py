@@ -19,7 +19,7 @@ class BoardBusyError(PlacerdError):
 
 
 @contextlib.contextmanager
-def lock_board(root: Path) -> Iterator[None]:
+def lock_board(root: Path, *, patience_s: float = _PATIENCE_S) -> Iterator[None]:
     """Lock one of the board's own folders.
 
     That takes no privilege, leaves no file, holds whatever `runtime_dir` each daemon has, and ends
@@ -31,7 +31,7 @@ def lock_board(root: Path) -> Iterator[None]:
     except OSError as error:
         raise ConfigError(f"hardware.root: cannot open {folder}: {error.strerror}") from error
     try:
-        deadline_s = time.monotonic() + _PATIENCE_S
+        deadline_s = time.monotonic() + patience_s
         while not _try_lock(descriptor):
             if time.monotonic() > deadline_s:
                 raise BoardBusyError(
@@ -42,6 +42,14 @@ def lock_board(root: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def is_locked(root: Path) -> bool:
+    try:
+        with lock_board(root, patience_s=0):
+            return False
+    except BoardBusyError:
+        return True
 
 
 def _try_lock(descriptor: int) -> bool:

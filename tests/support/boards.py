@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from placerd.controllers.board import Board
+
 _FOLDER = Path(__file__).parent.parent / "boards"
 
 BOARDS = tuple(sorted(path.stem for path in _FOLDER.glob("*.json")))
@@ -44,3 +46,26 @@ def limits_khz(root):
         )
         for policy in sorted(Path(root, CPUFREQ).glob("policy*"))
     }
+
+
+def open_board(root, **options):
+    """A `Board` whose runtime folder lies beside its root."""
+    return Board(root=root, **{"runtime_dir": root.parent / "run"} | options)
+
+
+def tick(board, now_s, request=None, limit_c=75):
+    """What the daemon does each period."""
+    verdict = board.guard(now_s, board.sense(now_s), limit_c)
+    board.apply(now_s, request, verdict)
+    return verdict
+
+
+def codes(board):
+    return {problem.code for problem in board.problems}
+
+
+def fake_program(path, script):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
