@@ -40,6 +40,10 @@ class _Stretch(Struct, frozen=True):
     flows: list[RouteFlow]
     power_w: float
 
+    @property
+    def fps(self) -> float:
+        return sum(flow.fps for flow in self.flows)
+
 
 class SimulatedCluster:
     """Starts with the whole model on the head. A node that a plan gives no clocks is as found."""
@@ -132,7 +136,7 @@ class SimulatedCluster:
 
     def _run(self, duration_s: float, offered_fps: float) -> _Stretch:
         now_s, nodes = self.time_s, self._nodes
-        busy = self._plan.nodes
+        busy = self._plan.nodes if offered_fps else ()
         for name, node in nodes.items():
             clocks = self._plan.clocks.get(name)
             request = None if clocks is None else ClockRequest(clocks=clocks, busy=name in busy)
@@ -145,7 +149,7 @@ class SimulatedCluster:
             return min(rates[sender], rates[receiver]), self._round_trip_ms(sender, receiver) / 1000
 
         costs = [self._costing.cost(route, paces, path) for route in self._usable_routes()]
-        flows = solve(costs, offered_fps)
+        flows = solve(costs, offered_fps, self._head)
         self._heat(flows, duration_s)
         for node in nodes.values():
             node.build(duration_s)
@@ -183,10 +187,10 @@ class SimulatedCluster:
             for index, flow in enumerate(stretch.flows):
                 if frames := self._whole_frames(f"route {index}", flow.fps * stretch.duration_s):
                     traffic += _traffic_of(flow, frames)
-        if math.isinf(offered_fps):
-            offered_frames, blocked_s = traffic.delivered_frames, period_s
-        else:
-            offered_frames, blocked_s = self._whole_frames("offered", offered_fps * period_s), 0.0
+        blocked_s = sum(s.duration_s for s in stretches if s.fps < offered_fps * (1 - 1e-6))
+        offered_frames = traffic.delivered_frames
+        if math.isfinite(offered_fps):
+            offered_frames = self._whole_frames("offered", offered_fps * period_s)
         return replace(
             traffic, window_s=period_s, offered_frames=offered_frames, blocked_s=blocked_s
         )
@@ -197,7 +201,6 @@ class SimulatedCluster:
             (flow.fps * stretch.duration_s, flow.latency_s)
             for stretch in stretches
             for flow in stretch.flows
-            if flow.fps
         ]
         frames = sum(count for count, _ in delivered)
         latency_ms = 1000 * sum(n * s for n, s in delivered) / frames if frames else None

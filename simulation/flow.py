@@ -25,6 +25,7 @@ HANDLING_S = 0.0005
 CODEC_CONTENTION = 0.7
 # A camera's frames come more evenly than at random, so they queue this much of M/D/1's time.
 BURSTINESS = 0.15
+SPARE_FRAMES = 0.5
 # Spilling takes CPU from the routes that were full already; this many rounds settle it.
 _SPILL_ROUNDS = 3
 
@@ -145,18 +146,29 @@ class Costing:
         return tuple(hops)
 
 
-def solve(costs: Sequence[RouteCost], offered_fps: float) -> list[RouteFlow]:
+def solve(costs: Sequence[RouteCost], offered_fps: float, head: str) -> list[RouteFlow]:
     rates = [0.0] * len(costs)
-    with_room = list(range(len(costs)))
+    held_by: dict[int, Resource] = {}
     for _ in range(_SPILL_ROUNDS):
-        with_room = _fill(costs, rates, with_room, offered_fps)
-        if not _give_way(costs, rates) or not with_room:
+        _fill(costs, rates, held_by, offered_fps)
+        if not _give_way(costs, rates) or len(held_by) == len(costs):
             break
     used = _usage(costs, rates)
-    return [
-        RouteFlow(cost, fps, _latency_s(cost, fps, used, full=index not in with_room))
-        for index, (cost, fps) in enumerate(zip(costs, rates, strict=True))
-    ]
+    head_cpu: Resource = ("cpu", head)
+    home_fps = sum(fps for c, fps in zip(costs, rates, strict=True) if head_cpu in c.limits_s)
+    flows = []
+    for index, (cost, fps) in enumerate(zip(costs, rates, strict=True)):
+        if not fps:
+            continue
+        if held_by.get(index) == head_cpu:
+            # The worker keeps one frame waiting behind the one that the head computes.
+            latency_s = cost.latency_s + 1 / home_fps
+        elif index in held_by:
+            latency_s = _full_latency_s(cost, fps)
+        else:
+            latency_s = min(cost.latency_s + _queueing_s(cost, used), _full_latency_s(cost, fps))
+        flows.append(RouteFlow(cost, fps, latency_s))
+    return flows
 
 
 def _usage(costs: Sequence[RouteCost], rates: Sequence[float]) -> defaultdict[Resource, float]:
@@ -168,10 +180,10 @@ def _usage(costs: Sequence[RouteCost], rates: Sequence[float]) -> defaultdict[Re
 
 
 def _fill(
-    costs: Sequence[RouteCost], rates: list[float], with_room: list[int], offered_fps: float
-) -> list[int]:
-    """Raise `rates` until the load is carried or no route has room; return those that have."""
-    while with_room:
+    costs: Sequence[RouteCost], rates: list[float], held_by: dict[int, Resource], offered_fps: float
+) -> None:
+    """Raise `rates` until the load is carried or every route is held back by something."""
+    while with_room := [index for index in range(len(costs)) if index not in held_by]:
         total_share = sum(costs[index].route.share for index in with_room)
         shares = [0.0] * len(costs)
         for index in with_room:
@@ -187,9 +199,8 @@ def _fill(
         for index in with_room:
             rates[index] += added_fps * shares[index]
         if wanted_fps <= room_fps:
-            break
-        with_room = [index for index in with_room if tightest not in costs[index].limits_s]
-    return with_room
+            return
+        held_by |= {index: tightest for index in with_room if tightest in costs[index].limits_s}
 
 
 def _give_way(costs: Sequence[RouteCost], rates: list[float]) -> bool:
@@ -203,14 +214,14 @@ def _give_way(costs: Sequence[RouteCost], rates: list[float]) -> bool:
     return bool(overfull)
 
 
-def _latency_s(cost: RouteCost, fps: float, used: Mapping[Resource, float], *, full: bool) -> float:
-    """A full route holds a frame in each stage and hop, and one more that waits."""
-    window = len(cost.stages_s) + len(cost.hops) + 1
-    longest_s = max(cost.latency_s, window / fps) if fps else math.inf
-    if full:
-        return longest_s
-    waiting_s = sum(
+def _full_latency_s(cost: RouteCost, fps: float) -> float:
+    """The worker lets in the frames that keep a route's slowest part busy, and a little more."""
+    window = math.ceil(cost.latency_s / max(cost.limits_s.values()) + SPARE_FRAMES)
+    return max(cost.latency_s, window / fps)
+
+
+def _queueing_s(cost: RouteCost, used: Mapping[Resource, float]) -> float:
+    return sum(
         BURSTINESS * seconds * used[resource] / (2 * max(1e-3, 1 - used[resource]))
         for resource, seconds in cost.limits_s.items()
     )
-    return min(cost.latency_s + waiting_s, longest_s)
