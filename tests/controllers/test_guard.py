@@ -95,8 +95,8 @@ def test_it_holds_the_limit_when_a_fan_fails_and_lets_go_when_it_returns():
 
 def test_it_acts_before_the_limit_on_a_rising_temperature():
     rising, steady = ThermalGuard(PI4), ThermalGuard(PI4)
-    for second in range(60):
-        on_rise = review(rising, second, max(60, 72 - 1.5 * (59 - second)))
+    for second in range(150):
+        on_rise = review(rising, second, max(60, 72 - 1.5 * (149 - second)))
         on_steady = review(steady, second, 72)
     assert on_rise.reason == "heat"
     assert on_steady == Verdict()
