@@ -37,6 +37,18 @@ $(EXPORT_VENV)/export.stamp:
 bench-codecs: $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks.codecs $(ARGS)
 
+.PHONY: test-boards test-cortex-a72 bench-idle
+test-boards: system-packages $(VENV)/dev.stamp
+	$(BIN)/pytest -m slow -s tests/controllers $(ARGS)
+
+test-cortex-a72: $(VENV)/dev.stamp
+	@.ci/system-packages $(SYSTEM_PACKAGES) qemu-user-static
+	tests/boards/cortex-a72.sh $(VENV) build/cortex-a72
+	ARM_PYTHON=$(CURDIR)/build/cortex-a72/python $(BIN)/pytest -m slow tests/boards $(ARGS)
+
+bench-idle: system-packages $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.idle $(ARGS)
+
 system-packages:
 	@.ci/system-packages $(SYSTEM_PACKAGES)
 
