@@ -62,7 +62,7 @@ class Broker:
         client.on_disconnect = self._on_disconnect
         if config.mqtt.username is not None:
             client.username_pw_set(config.mqtt.username, read_mqtt_password(config))
-        if config.mqtt.tls or config.mqtt.ca_file:
+        if config.mqtt.tls:
             client.tls_set_context(_tls_context(config))
 
     def __enter__(self) -> Self:
@@ -99,6 +99,10 @@ class Broker:
             connection: Any = self._client.socket()
             return str(connection.getsockname()[0])
         return None
+
+    def revive(self) -> None:
+        """Start paho's thread again if an exception has ended it. Otherwise this does nothing."""
+        self._client.loop_start()
 
     def announce_availability(self, topic: str) -> None:
         """Keep `online` or `offline` retained on a topic. Call before connecting."""

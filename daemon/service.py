@@ -134,6 +134,8 @@ class _Service:
         self.notifier.ready()
 
     def _tick(self, now_s: float) -> None:
+        if self._broker:
+            self._broker.revive()
         self.desk.run_waiting(now_s)
         try:
             self._node.step(now_s)
