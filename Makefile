@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := agents cli controllers core daemon demo pipeline simulation
-SYSTEM_PACKAGES := mosquitto mosquitto-clients fuse3
+SYSTEM_PACKAGES := mosquitto mosquitto-clients fuse3 nftables libfaketime
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
 
@@ -48,6 +48,21 @@ test-cortex-a72: $(VENV)/dev.stamp
 
 bench-idle: system-packages $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks.idle $(ARGS)
+
+.PHONY: chaos soak fuzz bench-fleet
+chaos: system-packages $(VENV)/dev.stamp
+	$(BIN)/pytest -m slow -s tests/chaos $(ARGS)
+
+soak: system-packages $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+FUZZED := tests/core/test_signing.py tests/daemon/test_command_gate.py \
+	tests/daemon/test_protocol.py tests/pipeline/test_wire.py tests/pipeline/test_codecs.py
+fuzz: $(VENV)/dev.stamp
+	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 -m hypothesis $(FUZZED) $(ARGS)
+
+bench-fleet: system-packages $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.fleet $(ARGS)
 
 system-packages:
 	@.ci/system-packages $(SYSTEM_PACKAGES)

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 from placerd.pipeline import Client, FrameError
 from tests.support.models import assert_same_outputs, random_frame, whole_model
@@ -14,10 +15,13 @@ DISTINCT_FRAMES = 101
 class Load:
     """Streams frames while its `with` block runs, and at the end asserts one right answer each."""
 
-    def __init__(self, socket, model, *, pace=lambda: None):
+    def __init__(self, socket, model, *, frames_per_s=None):
         self.sent = self.right = self.wrong = 0
         self.errors = []
-        self._socket, self._pace = socket, pace
+        self.longest_wait_s = 0
+        self._socket = socket
+        self._period_s = 1 / frames_per_s if frames_per_s else 0
+        self._answered_s = time.monotonic()
         self._frames = [random_frame(seed) for seed in range(DISTINCT_FRAMES)]
         self._expected = list(map(whole_model(model), self._frames))
         self._stopping = threading.Event()
@@ -42,10 +46,11 @@ class Load:
         assert not self.errors
 
     def _offer(self):
+        due_s = 0
         for frame in itertools.cycle(self._frames):
-            if self._stopping.is_set():
+            due_s = max(due_s + self._period_s, time.monotonic() - 0.05)
+            if self._stopping.wait(due_s - time.monotonic()):
                 return
-            self._pace()
             self.sent += 1
             yield frame
 
@@ -59,6 +64,8 @@ class Load:
             self.errors.append(error)
 
     def _check(self, answer, expected):
+        self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - self._answered_s)
+        self._answered_s = time.monotonic()
         if isinstance(answer, FrameError):
             self.errors.append(answer)
             return
