@@ -110,6 +110,8 @@ class ModelGraph:
         whole = self.package.model
         given = self.package.cuts[start]
         made = [name for name in dict.fromkeys(self.package.cuts[end]) if name not in given]
+        # ONNX Runtime refuses a graph without outputs, even if all it does is pass things on.
+        made = made or list(self.package.cuts[end])
         indices = self._flow.between(given, made)
         used = {name for index in indices for name in self._flow.reads[index]}.union(made)
         graph = helper.make_graph(

@@ -39,7 +39,7 @@ def is_picture(tensors: Tensors) -> bool:
 def picture_input(graph: ModelGraph) -> PictureInput | None:
     """How the model takes a picture, if that is all it takes."""
     shape = next(iter(graph.input_shapes.values()), ())
-    if len(graph.inputs) != 1 or len(shape) != 4 or shape[0] != 1:
+    if len(graph.inputs) != 1 or len(shape) != 4 or not graph.inputs[0].admits((1, *shape[1:])):
         return None
     spec = graph.inputs[0]
     if shape[1] in (1, 3) and shape[3] != 3:
@@ -95,6 +95,8 @@ def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessin
         mean, std = moments[:, : wanted.channels, None, None]
         planes = planes * (1 / (255 * std))
         planes -= mean / std
+    elif wanted.dtype == "int8":
+        planes = planes.astype(np.int16) - 128
     laid_out = planes if wanted.channels_first else planes.transpose(1, 2, 0)
     return np.ascontiguousarray(laid_out[np.newaxis], wanted.dtype)
 

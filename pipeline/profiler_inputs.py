@@ -16,7 +16,8 @@ def made_up_inputs(graph: ModelGraph) -> Tensors:
     """Zeros would compress far better than real activations, and noise worse."""
     rng = np.random.default_rng(0)
     if wanted := picture_input(graph):
-        return {wanted.name: as_tensor(_dead_leaves(wanted.size, rng), wanted, Preprocessing())}
+        picture = as_tensor(_dead_leaves(wanted.size, rng), wanted, Preprocessing())
+        return {wanted.name: picture.repeat(graph.input_shapes[wanted.name][0], axis=0)}
     return {
         spec.name: made_up_tensor(spec.dtype, graph.input_shapes[spec.name], rng)
         for spec in graph.inputs

@@ -15,6 +15,7 @@ from placerd.core.plan import Span
 from placerd.pipeline.codecs import Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.graph_walk import ModelError
+from placerd.pipeline.stages_int8 import flip, make_ends_unsigned
 from placerd.pipeline.store_package import Package
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class StageSession:
         providers: Sequence[str] = CPU_ONLY,
     ) -> None:
         model = graph.extract(span)
+        self._flipped = make_ends_unsigned(model.graph, graph.package.model.graph)
         self.span = span
         self._label = f"blocks {span[0]}:{span[1]} of {graph.name}"
         self._inputs = [value.name for value in model.graph.input]
@@ -57,13 +59,17 @@ class StageSession:
     def run(self, tensors: Tensors) -> Tensors:
         """From all that crosses the cut before these blocks to all that crosses the one after."""
         try:
-            made = self._session.run(self._made, {name: tensors[name] for name in self._inputs})
-            known = tensors | dict(zip(self._made, made, strict=True))
+            inputs = self._flip({name: tensors[name] for name in self._inputs})
+            made = self._session.run(self._made, inputs)
+            known = tensors | self._flip(dict(zip(self._made, made, strict=True)))
             return {name: known[name] for name in self._crossing}
         except KeyError as error:
             raise ModelError(f"{self._label} need the tensor {error}") from error
         except Exception as error:
             raise ModelError(f"{self._label} failed: {error}") from error
+
+    def _flip(self, tensors: Tensors) -> Tensors:
+        return {name: flip(a) if name in self._flipped else a for name, a in tensors.items()}
 
 
 class StageCache:

@@ -41,17 +41,20 @@ class Package:
 
 def pack(path: Path) -> list[memoryview]:
     """An ONNX file as the consecutive parts of a package."""
-    model, weights = read_onnx(path)
-    weight_parts = _lay_out(model, weights)
-    _check_self_contained(model)
     try:
-        types = infer_types(model)
-        _check_ends(model, types)
-        cuts = find_cuts(model, types)
-    except ModelError:
+        return _pack(*read_onnx(path))
+    except (ModelError, OSError):
         raise
     except Exception as error:
-        raise ModelError(f"its graph is not valid ONNX: {error}") from error
+        raise ModelError(f"its graph is not valid ONNX: {error!r}") from error
+
+
+def _pack(model: ModelProto, weights: Weights) -> list[memoryview]:
+    weight_parts = _lay_out(model, weights)
+    _check_self_contained(model)
+    types = infer_types(model)
+    _check_ends(model, types)
+    cuts = find_cuts(model, types)
     graph = model.graph
     crossing = dict.fromkeys(name for cut in cuts for name in cut)
     del graph.value_info[:]

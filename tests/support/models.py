@@ -1,9 +1,15 @@
 """Small seeded ONNX models. Each builder writes `path` and returns it."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+
+from placerd.pipeline import codecs
+from placerd.pipeline.stages import StageSession
+from placerd.pipeline.store import ModelStore
 
 
 class Builder:
@@ -149,3 +155,24 @@ def assert_same_outputs(actual, expected, *, tolerance=1e-4):
         assert (actual[name].dtype, actual[name].shape) == (wanted.dtype, wanted.shape)
         error = np.abs(actual[name].astype(np.float64) - wanted).max()
         assert error <= tolerance * np.abs(wanted).max(), f"{name} is off by {error}"
+
+
+def open_graph(path, input_shapes=None):
+    """The model as placerd sees it, stored beside its file."""
+    store = ModelStore(path.parent / "store", 1 << 40)
+    return store.open(store.add(path), input_shapes)
+
+
+def assert_splits_everywhere(graph, frames, run_whole):
+    """Two fused stages give the whole model's outputs at each cut, and so do single blocks."""
+    expected = [run_whole(frame) for frame in frames]
+    end = graph.block_count
+    routes = [[0, split, end] for split in range(1, end)] + [[0, end], range(end + 1)]
+    for route in routes:
+        batch = frames
+        for span in itertools.pairwise(route):
+            stage = StageSession(graph, span)
+            wires = [b"".join(codecs.encode(stage.run(tensors), "raw")) for tensors in batch]
+            batch = [codecs.decode(wire, 1 << 32) for wire in wires]
+        for actual, wanted in zip(batch, expected, strict=True):
+            assert_same_outputs(actual, wanted)
