@@ -9,8 +9,15 @@ from placerd.daemon.config import Config
 
 _DISCOVERY_PREFIX = "homeassistant"
 
-# Home Assistant refuses a longer state.
-_MAX_STATE_CHARACTERS = 255
+# The built-in tasks list their findings best first; a user's own may return anything. Home
+# Assistant refuses a state of over 255 characters.
+_RESULT_TEMPLATE = (
+    "{% set result = value_json.result %}"
+    "{% if result == [] %}nothing"
+    "{% elif result is sequence and result[0] is mapping and 'label' in result[0] %}"
+    "{{ (result[0].label | string)[:255] }}"
+    "{% else %}{{ (result | string)[:255] }}{% endif %}"
+)
 
 
 def discovery_messages(config: Config) -> dict[str, bytes]:
@@ -78,7 +85,7 @@ def _result(topic: str) -> dict[str, object]:
     return {
         "name": "Latest result",
         "state_topic": f"{topic}/result",
-        "value_template": f"{{{{ (value_json.result | string)[:{_MAX_STATE_CHARACTERS}] }}}}",
+        "value_template": _RESULT_TEMPLATE,
     }
 
 

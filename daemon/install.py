@@ -22,6 +22,7 @@ _UNIT = Path("/etc/systemd/system", _SERVICE)
 _CAMERA_DROP_IN = _UNIT.with_suffix(".service.d") / "camera.conf"
 _SYSUSERS = Path("/etc/sysusers.d/placerd.conf")
 _VENVS = Path("/opt/placerd")
+_CURRENT_VENV = _VENVS / "venv"
 _LIMIT_FILES = "sys/devices/system/cpu/cpufreq/policy*/scaling_m??_freq"
 
 
@@ -31,7 +32,7 @@ def install(choices: Choices, *, start: bool) -> None:
     if start and not _systemd_is_running():
         raise PlacerdError("systemd is not running here. To prepare an image, add --no-start.")
     os.umask(0o022)
-    program = Path(sysconfig.get_path("scripts"), "placerd")
+    program = Path(sysconfig.get_path("scripts"), "placerd").resolve()
     write_file(_SYSUSERS, packaged("placerd.sysusers").encode())
     _run("systemd-sysusers", _SYSUSERS)
     # The user, not the group: that one is for people who may use the sockets.
@@ -41,6 +42,8 @@ def install(choices: Choices, *, start: bool) -> None:
         log.info("%s", line)
 
     _link(_COMMAND, program)
+    if program.is_relative_to(_VENVS):
+        _link(_CURRENT_VENV, program.parents[1])
     write_file(_UNIT, packaged("placerd.service").encode())
     if choices.camera:
         write_file(_CAMERA_DROP_IN, packaged("camera.conf").encode())
@@ -66,8 +69,8 @@ def uninstall() -> None:
         path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         _CAMERA_DROP_IN.parent.rmdir()
-    if _COMMAND.is_symlink():
-        _COMMAND.unlink()
+    for link in filter(Path.is_symlink, (_COMMAND, _CURRENT_VENV)):
+        link.unlink()
     _reload_units()
     _remove_venvs(keep=None)
     kept = (Layout().config.parent, config.node.state_dir, Layout().models)
