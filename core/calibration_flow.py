@@ -13,6 +13,8 @@ PRIOR_SERIAL_RATIO = 0.05
 PRIOR_BURSTINESS = 0.15
 # Above this, a window's count of frames says too little about how full a queue was.
 FULLEST_RATIO = 0.9
+# A window that was slower still has had a stall or a fading link, which says nothing of the next.
+LARGEST_FACTOR = 1.3
 
 
 @dataclass(slots=True)
@@ -60,7 +62,7 @@ class FlowCalibration:
         blocked = blocked_ratio(traffic)
         if blocked > 0.8 and traffic.delivered_frames >= 3:
             self._learn_overlap(traffic.window_s, usage)
-        elif not blocked:
+        elif not blocked and traffic.offered_frames <= traffic.delivered_frames + 1:
             self._learn_latency(traffic, usage)
 
     def _learn_overlap(self, window_s: float, usage: Usage) -> None:
@@ -81,6 +83,8 @@ class FlowCalibration:
         ratio = min(traffic.latency_s / total_s, 2.0)
         frames = min(traffic.delivered_frames, 10)
         if queueing < 0.5:
-            self._latency_factor.add(ratio - self.burstiness * queueing, frames)
+            self._latency_factor.add(
+                min(ratio - self.burstiness * queueing, LARGEST_FACTOR), frames
+            )
         else:
             self._burstiness.add(min((ratio - self.latency_factor) / queueing, 1.0), frames)

@@ -52,10 +52,10 @@ class NodeCalibration:
 
     def see_temperature(self, time_s: float, view: NodeView) -> None:
         reading = view.board.reading
+        heat = reading.load_ratio * self.clock_ratio**view.board.spec.power.clock_exponent
         if reading.temperature_c is None:
             self.heating = None
         elif self.heating is None:
-            self.heating = Heating(time_s, reading.temperature_c)
+            self.heating = Heating(time_s, reading.temperature_c, heat)
         else:
-            heat = reading.load_ratio * self.clock_ratio**view.board.spec.power.clock_exponent
             self.heating.observe(time_s, reading.temperature_c, heat)

@@ -14,7 +14,7 @@ from placerd.core.profile import ModelProfile
 CODECS: tuple[Codec, ...] = get_args(Codec)
 
 # A bandwidth this many times off its estimate is a new state of the link, not noise.
-LINK_JUMP = math.log(3.0)
+LINK_JUMP = math.log(2.0)
 LINK_SPREAD_MEMORY_S = 20.0
 SLOWEST_LINK_BYTES_PER_S = 100.0
 # Nothing times TLS and TCP, so their CPU time at each end is taken to be this share of what zstd
@@ -35,7 +35,7 @@ class LinkEstimate:
     def add(self, link: Link, elapsed_s: float, memory_s: float) -> None:
         error = log_rate(link) - self._log_rate
         gain = 1 - math.exp(-elapsed_s / memory_s)
-        self._variance.add(min(error**2, LINK_JUMP**2 / 2), elapsed_s)
+        self._variance.add(min(error**2, LINK_JUMP**2), elapsed_s)
         self._log_rate += error if error < -LINK_JUMP else gain * error
         self.round_trip_s += gain * (link.round_trip_ms / 1000 - self.round_trip_s)
 

@@ -151,6 +151,15 @@ class CostModel:
                     waiting_s += own_s * queue_ratio(fill, self.burstiness)
         return parts_s * self.latency_factor + waiting_s
 
+    def leans_on_guard(self, load: Load, levels: Sequence[Level], fps: float) -> bool:
+        return any(
+            node.leans_on_guard(level, min(1.0, fps * work_s * level.slowdown), allowed)
+            for node, level, allowed, work_s in zip(
+                self.nodes, levels, self.allowed_heat, load.work_s, strict=True
+            )
+            if work_s and node.capped
+        )
+
     def _period_s(
         self, load: Load, levels: Sequence[Level], allowed_heat: Sequence[float]
     ) -> tuple[float, Bottleneck]:

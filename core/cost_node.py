@@ -25,6 +25,8 @@ class Level(NamedTuple):
     """Time for any work, over its time at the top clock."""
     heat: float
     """Dynamic power with every CPU busy, as a share of that at the top clock."""
+    asked_heat: float
+    """The same if the guard were to lift its ceiling."""
 
 
 class NodeModel:
@@ -37,7 +39,7 @@ class NodeModel:
         self._exponent = learned.timing.exponent
         self._background_load = learned.background_load.value
         self._busy_load = learned.busy_load.value
-        self._cap = learned.firmware_cap
+        self._firmware_cap = self._cap = learned.firmware_cap
         if board.verdict.ceiling_ratio < 1:
             ceiling = spec.clock_ratio(spec.clocks_at(board.verdict.ceiling_ratio))
             self._cap = min(self._cap, ceiling)
@@ -78,9 +80,18 @@ class NodeModel:
     def fastest_level(self, allowed_heat: float, work_ratio: float = math.inf) -> Level:
         """The highest level that stays cool. `work_ratio` is how busy the top clock would be."""
         for level in reversed(self.levels):
-            if self.heat(level, min(1.0, work_ratio * level.slowdown)) <= allowed_heat:
+            busy_ratio = min(1.0, work_ratio * level.slowdown)
+            if self.heat(level, busy_ratio) <= allowed_heat and not self.leans_on_guard(
+                level, busy_ratio, allowed_heat
+            ):
                 return level
         return self.levels[0]
+
+    def leans_on_guard(self, level: Level, busy_ratio: float, allowed_heat: float) -> bool:
+        """Whether only the guard's ceiling keeps this level from overheating the board."""
+        if level.asked_heat == level.heat:
+            return False
+        return self.heat(level, busy_ratio) * level.asked_heat / level.heat > allowed_heat
 
     def thriftiest_level(self, allowed_heat: float, work_ratio: float) -> Level:
         """The level that keeps up for the least power, or the fastest if none does."""
@@ -103,8 +114,9 @@ class NodeModel:
         return faster[min(steps, len(faster)) - 1] if faster and steps else level
 
     def _level(self, clocks: Clocks, ratio: float) -> Level:
-        ratio = min(ratio, self._cap)
-        return Level(clocks, ratio**-self._exponent, ratio**self._spec.power.clock_exponent)
+        real, asked = min(ratio, self._cap), min(ratio, self._firmware_cap)
+        heat_exponent = self._spec.power.clock_exponent
+        return Level(clocks, real**-self._exponent, real**heat_exponent, asked**heat_exponent)
 
 
 @functools.lru_cache(maxsize=64)

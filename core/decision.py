@@ -15,10 +15,13 @@ from placerd.core.tuning import Tuning
 from placerd.core.validation import plan_can_run, routes_can_run
 
 MOST_CANDIDATES = 15
-# As shares of the cost of building sessions. Even a free change must gain something, or noise
-# would send the peers a new plan every period.
-REROUTE_COST = 0.25
-RETUNE_COST = 0.05
+# The relative gain that makes each kind of change worthwhile. Even a free one must gain something,
+# or noise would send the peers a new plan every period.
+RECLOCK_COST = 0.002
+RESHARE_COST = 0.012
+REROUTE_COST = 0.006
+# A clock that is too hot, and held down only by the guard, overshoots each time the guard lets go.
+LEANING_COST = 0.01
 
 
 class Decision:
@@ -32,7 +35,8 @@ class Decision:
         self.proposer = Proposer(model, search, tuning)
         observation = model.observation
         self._incumbent = observation.pending or observation.plan
-        self._incumbent_routes = {route.stages for route in self._incumbent.routes}
+        self._incumbent_mix = search.mix_of(self._incumbent.routes)
+        self._settable_nodes = sum(bool(node.levels[0].clocks) for node in model.nodes)
         self._heat_now = [node.allowed_heat(SHORT_HORIZON_S, 0.0) for node in model.nodes]
         self._heat_sustained = [node.allowed_heat(math.inf, 0.0) for node in model.nodes]
         self._proposals: dict[object, tuple[Candidate, Proposal]] = {}
@@ -49,7 +53,7 @@ class Decision:
             )
         else:
             pinned = None
-            self._consider_all(self.proposer.searched(self._search.mix_of(self._incumbent.routes)))
+            self._consider_all(self.proposer.searched(self._incumbent_mix))
         if not self._proposals:
             self._consider(self.proposer.clocked("no_route", {}))
         _, best = max(self._proposals.values(), key=lambda pair: pair[0].score)
@@ -105,11 +109,13 @@ class Decision:
         load = self._search.load(mix)
         prediction = self._model.predict(load, levels, self._model.allowed_heat)
         reward = self._scorer.reward(prediction)
-        switch_cost = self._change(plan, mix) * self._scorer.gain_unit(prediction)
+        gain_unit = self._scorer.gain_unit(prediction)
+        switch_cost = self._change(plan, mix) * gain_unit
+        leaning = self._model.leans_on_guard(load, levels, prediction.fps)
         return Candidate(
             plan=plan,
             prediction=prediction,
-            score=reward - switch_cost,
+            score=reward - switch_cost - leaning * LEANING_COST * gain_unit,
             origin=origin,
             switch_cost=switch_cost,
             reward_now=self._reward_within(self._heat_now, load, levels, reward),
@@ -126,11 +132,13 @@ class Decision:
 
     def _change(self, plan: Plan, mix: Mix) -> float:
         """The relative gain that would make changing to this plan worthwhile."""
-        if plan == self._incumbent:
-            # A plan that leaves clocks as found gives way to its twin that sets them.
-            settable = sum(bool(node.levels[0].clocks) for node in self._model.nodes)
-            return 0.0 if len(plan.clocks) >= settable else self._switch_cost * REROUTE_COST
+        incumbent = self._incumbent
+        # A plan that leaves clocks as found gives way to its twin that sets them.
+        cost = 0.0 if len(plan.clocks) >= self._settable_nodes else 2 * RECLOCK_COST
+        if plan.clocks != incumbent.clocks:
+            cost += RECLOCK_COST
+        if mix != self._incumbent_mix:
+            cost += RESHARE_COST
         if any(self._search.new_sessions[number] for number in mix):
-            return self._switch_cost
-        rerouted = any(route.stages not in self._incumbent_routes for route in plan.routes)
-        return self._switch_cost * (REROUTE_COST if rerouted else RETUNE_COST)
+            return cost + self._switch_cost
+        return cost + (REROUTE_COST if mix.keys() - self._incumbent_mix.keys() else 0.0)

@@ -122,7 +122,7 @@ class Proposer:
         if self._goal.max_latency_ms is None:
             return levels
         nodes = self._model.nodes
-        limit_s = self._goal.max_latency_ms / 1000 / (1 + self._tuning.headroom)
+        limit_s = self._goal.max_latency_ms / 1000 / self._tuning.latency_margin
         fps = min(self._model.demand.offered_fps, self._rate_fps)
         while self._model.latency_s(load, levels, fps) > limit_s:
             offers = []

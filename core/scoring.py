@@ -20,13 +20,14 @@ class Scorer:
         self._goal = model.observation.goal
         self._demand = model.demand
         self._headroom = tuning.headroom
+        self._latency_margin = tuning.latency_margin
         self._unit_ms = reference_ms(model.observation.profile)
         self._unit_w = idle_power_w(model.observation)
 
     def reward(self, prediction: Prediction) -> float:
         if not prediction.capacity_fps:
             return NO_ROUTE_SCORE
-        late = DEFAULT_WEIGHTS.latency_miss * latency_excess(self._goal, prediction.latency_ms)
+        late = self._latency_miss(prediction.latency_ms)
         if self._goal.objective == "throughput":
             return self._speedup(prediction) - late
         if self._goal.objective == "latency":
@@ -47,6 +48,11 @@ class Scorer:
         if self._demand.one_at_a_time and prediction.latency_ms:
             fps = min(fps, 1000 / prediction.latency_ms)
         return fps * self._unit_ms / 1000
+
+    def _latency_miss(self, latency_ms: float) -> float:
+        excess = latency_excess(self._goal, latency_ms)
+        tight = latency_excess(self._goal, latency_ms * self._latency_margin) - excess
+        return DEFAULT_WEIGHTS.latency_miss * excess + NO_HEADROOM_WEIGHT * tight
 
     def _rate_miss(self, prediction: Prediction) -> float:
         if math.isinf(self._demand.required_fps):

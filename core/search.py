@@ -27,6 +27,8 @@ COST_WEIGHT = 0.002
 NEW_SESSION_WEIGHT = 0.002
 # A smaller share is not worth a session, and its rare slow frames hold back the others' results.
 LEAST_SHARE = 0.02
+LEAST_GAIN_PER_ROUTE = 0.015
+SIMPLIFYING_TRIES = 2
 SHARE_STEPS = 1000
 
 Mix = dict[int, float]
@@ -70,6 +72,7 @@ class RouteSearch:
             self._ready.update((s.node, s.span) for route in plan.routes for s in route.stages)
         self.routes = list(short.routes)
         self._sets = [short]
+        self._loads: dict[object, Load] = {}
         self._prices = model.price(short)
         self.possible, self.new_sessions = self._judge(short)
 
@@ -109,7 +112,11 @@ class RouteSearch:
         return mix
 
     def load(self, mix: Mix) -> Load:
-        return self._model.load(self._prices.take(list(mix), axis=1) @ list(mix.values()))
+        key = tuple(mix.items())
+        if key not in self._loads:
+            column = self._prices.take(list(mix), axis=1) @ list(mix.values())
+            self._loads[key] = self._model.load(column)
+        return self._loads[key]
 
     def only(self, numbers: Iterable[int]) -> Flags:
         chosen = np.zeros(len(self.routes), dtype=bool)
@@ -138,8 +145,7 @@ class RouteSearch:
         """The best shares, using only routes whose sessions fit in memory together."""
         among = self._quick_enough(conditions, among)
         while (numbers := among.nonzero()[0]).size > 1:
-            amounts = self._solve(conditions, numbers).amounts
-            mix = _shares({int(numbers[column]): amount for column, amount in amounts.items()})
+            mix = _shares(self._simplified(conditions, self._rates(conditions, numbers)))
             crowded = self._crowding(mix)
             if crowded is None:
                 return mix or {int(numbers[0]): 1.0}
@@ -205,6 +211,21 @@ class RouteSearch:
         required = np.full((1, len(numbers)), 1 / conditions.rate_fps)
         values -= COST_WEIGHT * NEW_SESSION_WEIGHT * new_sessions
         return values, np.concatenate((usage, required))
+
+    def _rates(self, conditions: Conditions, numbers: Numbers) -> dict[int, float]:
+        amounts = self._solve(conditions, numbers).amounts
+        return {int(numbers[column]): amount for column, amount in amounts.items()}
+
+    def _simplified(self, conditions: Conditions, rates: dict[int, float]) -> dict[int, float]:
+        """Without a route that adds next to nothing, if there are more routes than nodes."""
+        if len(rates) <= len(self._views):
+            return rates
+        least = sorted(rates, key=rates.__getitem__)[:SIMPLIFYING_TRIES]
+        for dropped in least:
+            fewer = self._rates(conditions, np.array([n for n in rates if n != dropped]))
+            if sum(fewer.values()) >= (1 - LEAST_GAIN_PER_ROUTE) * sum(rates.values()):
+                return fewer
+        return rates
 
     def _solve(self, conditions: Conditions, numbers: Numbers) -> Solution:
         return maximise(*self._programme(conditions, numbers))
