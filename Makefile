@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := agents cli controllers core daemon demo pipeline simulation
-SYSTEM_PACKAGES := mosquitto mosquitto-clients fuse3 nftables libfaketime
+SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
+# ONNX Runtime would report each run to Microsoft.
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo demo-picture test lint system-packages clean
 
@@ -63,6 +65,19 @@ fuzz: $(VENV)/dev.stamp
 
 bench-fleet: system-packages $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks.fleet $(ARGS)
+
+# These two boot containers, so they need root. SUITE=trixie tries the next Debian.
+.PHONY: test-service test-guide dashboard
+test-service: $(VENV)/dev.stamp
+	@.ci/system-packages fuse3 debootstrap
+	$(BIN)/pytest -m slow tests/service/test_systemd.py $(ARGS)
+
+test-guide: $(VENV)/dev.stamp
+	@.ci/system-packages fuse3 debootstrap iproute2
+	$(BIN)/pytest -m slow tests/service/test_guide.py $(ARGS)
+
+dashboard: $(VENV)/dev.stamp
+	$(BIN)/python monitoring/grafana/build.py
 
 system-packages:
 	@.ci/system-packages $(SYSTEM_PACKAGES)

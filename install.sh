@@ -64,6 +64,7 @@ chmod 755 "$venv"
 # Not /tmp, which may be a small RAM disk.
 TMPDIR=$(mktemp -d /var/tmp/placerd-XXXXXX)
 export TMPDIR
+export ORT_DISABLE_TELEMETRY=1
 
 clean_up() {
   rm -rf "$TMPDIR"
