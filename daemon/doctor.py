@@ -57,10 +57,10 @@ def examine(config: Config) -> Report:
     running = is_locked(hardware.root)
     saved, problems = _saved_limits(config, daemon_running=running)
     domains = find_domains(
-        hardware.root, saved, hardware.min_frequency_mhz, hardware.max_frequency_mhz
+        hardware.root, saved or {}, hardware.min_frequency_mhz, hardware.max_frequency_mhz
     )
-    # A daemon that has saved limits may write them, whatever the user who is asking may do.
-    if not (running and saved):
+    # A running service has its own permissions, whatever those of the user who is asking.
+    if not (running and domains and saved != {}):
         problems += domain_problems(hardware.root, domains)
     with Sensors(
         hardware.root,
@@ -112,11 +112,12 @@ def _sensor_reports(config: Config, thermometer: Thermometer) -> tuple[SensorRep
 
 def _saved_limits(
     config: Config, *, daemon_running: bool
-) -> tuple[dict[str, Limits], list[Problem]]:
+) -> tuple[dict[str, Limits] | None, list[Problem]]:
+    """The limits are None where this user may not read them."""
     try:
         saved = SavedLimits(config.hardware.root, config.node.runtime_dir).load()
     except PermissionError:
-        return {}, []
+        return None, []
     except PlacerdError as error:
         return {}, [
             Problem(code="saved_limits_unreadable", message=f"placerd restore would fail: {error}")

@@ -1,6 +1,7 @@
 """Real `placerd run` processes, and what they leave behind."""
 
 import contextlib
+import os
 import random
 import signal
 import threading
@@ -114,3 +115,9 @@ def test_restore_works_beside_a_broken_config(cluster, pi4):
     daemon.configure(control={"period_s": "soon"})
     assert "back at 600–1500 MHz" in placerd("restore", "-c", daemon.config_path).stdout
     assert limits_khz(pi4) == found
+
+
+def test_restore_does_not_pass_off_a_mistyped_config_as_nothing_to_do(pi4, tmp_path):
+    places = {"PLACERD_NODE_RUNTIME_DIR": str(tmp_path), "PLACERD_HARDWARE_ROOT": str(pi4)}
+    done = placerd("restore", "-c", tmp_path / "typo.yaml", env=os.environ | places)
+    assert (done.returncode, "typo.yaml" in done.stderr) == (78, True)
