@@ -39,6 +39,13 @@ $(EXPORT_VENV)/export.stamp:
 bench-codecs: $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks.codecs $(ARGS)
 
+.PHONY: bench bench-split
+bench: system-packages $(VENV)/dev.stamp $(EXPORT_VENV)/export.stamp
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.pipeline $(ARGS)
+
+bench-split: system-packages $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.pipeline --parts split $(ARGS)
+
 .PHONY: test-boards test-cortex-a72 bench-idle
 test-boards: system-packages $(VENV)/dev.stamp
 	$(BIN)/pytest -m slow -s tests/controllers $(ARGS)

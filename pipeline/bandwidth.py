@@ -3,6 +3,7 @@
 import socket
 import struct
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # Short enough that a fall shows in full within two seconds.
@@ -10,6 +11,8 @@ WINDOW_S = 1.0
 # Less than either of these says more about the scheduler than about the link.
 ENOUGH_S = 0.01
 ENOUGH_BYTES = 256 << 10
+# A shaper lets a burst through at full speed, which is over within this.
+BURST_S = 0.002
 # Data that lay unread for this long means that the reader stalled, not the link.
 STALL_S = 0.1
 
@@ -37,16 +40,23 @@ def arrivals(connection: socket.socket) -> Arrivals:
     return Arrivals(total_bytes, quiet_ms / 1000)
 
 
+class _Sample(NamedTuple):
+    end_s: float
+    size_bytes: int
+    elapsed_s: float
+    in_burst: bool
+
+
 class Meter:
     """Counts only the time in which part of a message has come and the rest has not.
 
-    The sender has then handed over all of it, so the path sets the pace, whatever the offered
-    load. A message's first piece is left out, and with it any burst that a shaper lets through.
+    The sender is then handing over all that it can, so the path sets the pace, whatever the
+    offered load.
     """
 
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, int, float]] = deque()
-        self._last_s = 0.0
+        self._samples: deque[_Sample] = deque()
+        self._last_s = self._wait_began_s = 0.0
         self._last_bytes = 0
         self._waiting = False
 
@@ -59,22 +69,33 @@ class Meter:
             elapsed_s = now_s - self._last_s
             if not waiting or arrived.quiet_s > STALL_S:
                 # The kernel counts in ticks of some milliseconds, so trust it only so far.
-                elapsed_s = max(elapsed_s - arrived.quiet_s, min(elapsed_s / 2, ENOUGH_S))
-            self._samples.append((now_s, new_bytes, elapsed_s))
+                elapsed_s = max(elapsed_s - arrived.quiet_s, min(elapsed_s / 2, BURST_S))
+            in_burst = self._last_s - self._wait_began_s < BURST_S
+            self._samples.append(_Sample(now_s, new_bytes, elapsed_s, in_burst))
             self._forget(now_s)
+        else:
+            self._wait_began_s = now_s
         self._last_s, self._last_bytes, self._waiting = now_s, arrived.total_bytes, waiting
 
     def bytes_per_s(self, now_s: float) -> float | None:
         self._forget(now_s)
-        total_bytes = sum(size for _, size, _ in self._samples)
-        total_s = sum(elapsed_s for _, _, elapsed_s in self._samples)
-        if total_bytes and total_s and (total_s >= ENOUGH_S or total_bytes >= ENOUGH_BYTES):
-            return total_bytes / total_s
-        return None
+        size_bytes, elapsed_s = _total(sample for sample in self._samples if not sample.in_burst)
+        if size_bytes and elapsed_s >= ENOUGH_S:
+            return size_bytes / elapsed_s
+        size_bytes, elapsed_s = _total(self._samples)
+        return size_bytes / elapsed_s if elapsed_s and size_bytes >= ENOUGH_BYTES else None
 
     def _forget(self, now_s: float) -> None:
-        while self._samples and self._samples[0][0] < now_s - WINDOW_S:
+        while self._samples and self._samples[0].end_s < now_s - WINDOW_S:
             self._samples.popleft()
+
+
+def _total(samples: Iterable[_Sample]) -> tuple[int, float]:
+    size_bytes, elapsed_s = 0, 0.0
+    for sample in samples:
+        size_bytes += sample.size_bytes
+        elapsed_s += sample.elapsed_s
+    return size_bytes, elapsed_s
 
 
 class Estimate:

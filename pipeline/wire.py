@@ -18,7 +18,7 @@ MAGIC = b"PLCD"
 VERSION = 1
 PREFIX = struct.Struct("<4sIII")  # Magic, version, header bytes, body bytes.
 
-MAX_HEADER_BYTES = 256 << 10
+MAX_HEADER_BYTES = 1 << 20
 # Ten 4K pictures as uint8, or two as float32.
 MAX_BODY_BYTES = 256 << 20
 # Up to one TLS record, copying pieces together costs less than sending them apart.

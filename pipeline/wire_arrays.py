@@ -14,7 +14,9 @@ Layout = Sequence[tuple[str, str, Sequence[int]]]
 
 PICTURE = "__picture__"
 ALIGNMENT_BYTES = 16
-MAX_ARRAYS = 1024
+# Together these keep any layout within the limit on a header.
+MAX_ARRAYS = 512
+MAX_NAME_BYTES = 256
 MAX_DIMENSIONS = 32
 
 _DTYPES = {
@@ -68,8 +70,10 @@ def _array_at(
 
 
 def _type_name(name: object, array: object) -> str:
-    if not isinstance(name, str):
-        raise WireError(f"the names of arrays must be strings, not {name!r}")
+    if not isinstance(name, str) or len(name.encode(errors="ignore")) > MAX_NAME_BYTES:
+        raise WireError(f"an array's name must be a string of at most {MAX_NAME_BYTES} bytes")
+    if name.encode(errors="ignore").decode() != name:
+        raise WireError(f"the name {name!a} is not valid text")
     if not isinstance(array, np.ndarray | np.generic):
         raise WireError(f"{name!r} must be a NumPy array, not a {type(array).__name__}")
     type_name = _NAMES.get((array.dtype.kind, array.dtype.itemsize))

@@ -1,12 +1,10 @@
 """Real worker processes, with the test in the place of their control processes."""
 
 import contextlib
-import itertools
 import os
 import signal
 import socket
 import tempfile
-import threading
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -161,45 +159,3 @@ def follow(head, peers, *routes):
     prepare(head, peers, routes)
     head.order(routes=routes)
     return head.settle()
-
-
-class Load:
-    """Streams numbered frames from a thread, and checks that each result is its own frame's."""
-
-    def __init__(self, rig, frames, expected, check):
-        self.delivered = 0
-        self._sent = 0
-        self._error = None
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(rig, frames, expected, check))
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stopping.set()
-        self._thread.join()
-        if self._error:
-            raise self._error
-        assert self.delivered == self._sent
-
-    def flow(self, frames=20):
-        target = self.delivered + frames
-        wait_for(lambda: self.delivered >= target or self._error, what="results")
-
-    def _feed(self, frames):
-        for frame in itertools.cycle(frames):
-            if self._stopping.is_set():
-                return
-            self._sent += 1
-            yield frame
-
-    def _run(self, rig, frames, expected, check):
-        try:
-            with rig.client() as client:
-                for outputs in client.stream(self._feed(frames)):
-                    check(outputs, expected[self.delivered % len(expected)])
-                    self.delivered += 1
-        except BaseException as error:
-            self._error = error

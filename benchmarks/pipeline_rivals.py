@@ -1,0 +1,136 @@
+"""What placerd is compared with. Each rival is a process that runs for as long as it is told.
+
+As a program this imports nothing of placerd's, so that torchvision's own Python can run it.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+SHAPE = (1, 3, 224, 224)
+
+
+class Rival(contextlib.AbstractContextManager):
+    def __init__(self, *arguments, python=sys.executable):
+        command = [python, "-P", __file__, *map(str, arguments)]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+        )
+        self.fps(0.2)
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+    def fps(self, seconds):
+        print(seconds, file=self._process.stdin)
+        return float(self._process.stdout.readline())
+
+
+def together(rivals, seconds):
+    with ThreadPoolExecutor(len(rivals)) as pool:
+        return sum(pool.map(lambda rival: rival.fps(seconds), rivals))
+
+
+def rate(step, seconds):
+    for _ in range(2):
+        step()
+    started_s, count = time.perf_counter(), 0
+    while (elapsed_s := time.perf_counter() - started_s) < seconds:
+        step()
+        count += 1
+    return count / elapsed_s
+
+
+def run_session(path, core):
+    import onnxruntime
+
+    os.sched_setaffinity(0, {int(core)})
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    frame = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
+    inputs = {session.get_inputs()[0].name: frame}
+    for line in sys.stdin:
+        print(rate(lambda: session.run(None, inputs), float(line)), flush=True)
+
+
+def torch_halves(name):
+    """The model in its faster memory layout, cut where its halves take the most equal time."""
+    import torch
+    import torchvision
+
+    model = torchvision.models.get_model(name).eval()
+    if hasattr(model, "features"):
+        layers = [*model.features, torch.nn.AdaptiveAvgPool2d(1)]
+    else:
+        layers = [model.conv1, model.bn1, model.relu, model.maxpool]
+        layers += [*model.layer1, *model.layer2, *model.layer3, *model.layer4, model.avgpool]
+    layers += [torch.nn.Flatten(), model.fc if hasattr(model, "fc") else model.classifier]
+    whole, trials = torch.nn.Sequential(*layers), []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        whole.to(memory_format=layout)
+        tensor, times_s = torch.randn(SHAPE).to(memory_format=layout), []
+        for layer in layers:
+            times_s.append(1 / rate(lambda run=layer, given=tensor: run(given), 0.1))
+            tensor = layer(tensor)
+        for cut in range(1, len(layers) - 2):
+            trials.append((max(sum(times_s[:cut]), sum(times_s[cut:])), cut, layout))
+    _, cut, layout = min(trials, key=lambda trial: trial[0])
+    whole.to(memory_format=layout)
+    return whole[:cut], whole[cut:], torch.randn(SHAPE).to(memory_format=layout)
+
+
+def run_torch_pipeline(name, head_core, peer_core):
+    """Two processes and a plain TCP socket, with three frames under way."""
+    import torch
+
+    os.sched_setaffinity(0, {int(head_core)})
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    first, second, frame = torch_halves(name)
+    middle = first(frame)
+    result_bytes = second(middle).numpy().nbytes
+
+    def memory(tensor):
+        return tensor.as_strided([tensor.numel()], [1]).numpy()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        if not os.fork():
+            os.sched_setaffinity(0, {int(peer_core)})
+            link = no_delay(socket.create_connection(listener.getsockname()))
+            while link.recv_into(memory(middle), flags=socket.MSG_WAITALL):
+                link.sendall(second(middle).numpy())
+            os._exit(0)
+        link = no_delay(listener.accept()[0])
+    room, sender = threading.Semaphore(3), ThreadPoolExecutor(1)
+
+    def collect():
+        while link.recv(result_bytes, socket.MSG_WAITALL):
+            room.release()
+
+    def step():
+        room.acquire()
+        sender.submit(link.sendall, memory(first(frame)))
+
+    threading.Thread(target=collect, daemon=True).start()
+    for line in sys.stdin:
+        step()
+        fps = rate(step, float(line))
+        with room, room, room:  # The peer's core must be idle before the next contender starts.
+            print(fps, flush=True)
+
+
+def no_delay(connection):
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+if __name__ == "__main__":
+    {"session": run_session, "torch": run_torch_pipeline}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,115 @@
+"""Real daemons on cores of their own, and the means to slow them and their link."""
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+
+import msgspec
+import onnx
+
+from benchmarks.pipeline_rounds import client_fps
+from placerd.core.observation import Observation
+from placerd.core.plan import Route
+from tests.support import resnet
+from tests.support.cluster import Cluster
+from tests.support.shaped_link import ShapedLink
+
+CORES = sorted(os.sched_getaffinity(0))
+PERIOD_S = 0.5
+QUOTA_PERIOD_US = 10_000
+PICTURES = (resnet.cat_picture(), resnet.coffee_picture())
+
+
+class Testbed(contextlib.ExitStack):
+    """A head and its peers. The client and the broker share the head's core.
+
+    With `shaped`, the peers are in another network namespace, behind `link`. With `core_share`,
+    each worker gets only that much of a core, and the kernel may move it between the cores.
+    """
+
+    def __init__(self, model, *, peers=1, shaped=False, core_share=None, **pipeline):
+        super().__init__()
+        self._pipeline = {"model": model, **pipeline}
+        self._peers = [f"peer{index}" for index in range(1, peers + 1)]
+        self._shaped, self._core_share = shaped, core_share
+
+    def __enter__(self):
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _start(self):
+        quotas = [self._quota() for _ in ("head", *self._peers)] if self._core_share else []
+        head_host, peer_host, peer_prefix = "127.0.0.1", "127.0.0.1", ()
+        if self._shaped:
+            self.link = link = self.enter_context(ShapedLink())
+            self.enter_context(link.near.entered())
+            head_host, peer_host, peer_prefix = link.near.host, link.far.host, link.far.prefix
+        self.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        os.sched_setaffinity(0, CORES if quotas else CORES[:1])
+        cluster = self.enter_context(Cluster(host=head_host))
+
+        def start(name, host, prefix, **sections):
+            listen, control = {"listen": f"{host}:0"}, {"period_s": PERIOD_S}
+            return cluster.node(
+                name, board=None, prefix=prefix, cluster=listen, control=control, **sections
+            )
+
+        self.head = start("head", head_host, (), pipeline=self._pipeline)
+        pinned = () if quotas else ("taskset", "--cpu-list", str(CORES[1]))
+        self.nodes = [self.head, *(start(n, peer_host, peer_prefix + pinned) for n in self._peers)]
+        for node, quota in zip(self.nodes, quotas, strict=False):
+            pid = node.wait_until(lambda status: status["worker_pid"])["worker_pid"]
+            (quota / "cgroup.procs").write_text(str(pid))
+        self.head.wait_for_peers(*self._peers, timeout_s=300)
+        name = onnx.load(self._pipeline["model"]).graph.input[0].name
+        self.frames = [{name: resnet.picture_inputs(path)["input"]} for path in PICTURES]
+        self.block_count = self.observation().profile.block_count
+        self.home = Route.whole("head", self.block_count)
+
+    def _quota(self):
+        root, quota_us = Path("/sys/fs/cgroup"), round(self._core_share * QUOTA_PERIOD_US)
+        if (root / "cpu").is_dir():
+            root, limits = (
+                root / "cpu",
+                {"cfs_period_us": QUOTA_PERIOD_US, "cfs_quota_us": quota_us},
+            )
+        else:
+            limits = {"max": f"{quota_us} {QUOTA_PERIOD_US}"}
+        group = root / f"placerd-{secrets.token_hex(4)}"
+        group.mkdir()
+        self.callback(group.rmdir)
+        for name, value in limits.items():
+            (group / f"cpu.{name}").write_text(str(value))
+        return group
+
+    def observation(self):
+        return msgspec.convert(self.head.command("observe"), Observation)
+
+    def cut(self, split, codec="raw"):
+        return Route.cut("head", self._peers[0], split, self.block_count, codec)
+
+    def routes(self):
+        return msgspec.convert(self.head.status()["plan"]["routes"], tuple[Route, ...])
+
+    def pin(self, *routes):
+        self.head.command("pin", routes=msgspec.to_builtins(routes))
+        self.head.wait_until(lambda _: self.routes() == routes)
+
+    def pinned_fps(self, routes, seconds):
+        self.pin(*routes)
+        return client_fps(self.head.socket, self.frames, seconds=seconds)
+
+    def automatic_fps(self, seconds, *, periods=3):
+        """With the default policy, which first gets some periods under load to choose its plan."""
+        self.head.command("unpin")
+        socket, warm_up_s = self.head.socket, periods * PERIOD_S
+        return client_fps(socket, self.frames, seconds=seconds, warm_up_s=warm_up_s)
+
+
+def describe(routes):
+    return " + ".join(f"{r.share:.2f} {r.label} {r.stages[-1].codec}" for r in routes)

@@ -1,0 +1,79 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from placerd.core.observation import HopSample, Link, StageSample
+from placerd.core.plan import Route
+from placerd.pipeline.lanes import HOME_BACKLOG_FRAMES, Lane, choose
+from placerd.pipeline.link_messages import Trail
+
+
+def lane(split, *, peer="peer", share=1.0):
+    made = Lane(Route.cut("head", peer, split, 4).stages, "head")
+    made.share = share
+    return made
+
+
+def fill(full):
+    full.frames = full.window
+
+
+@given(st.lists(st.floats(0.01, 1), min_size=1, max_size=8))
+def test_shares_are_followed_to_the_frame_while_there_is_room(shares):
+    lanes = [lane(0, peer=f"peer{index}", share=share) for index, share in enumerate(shares)]
+    counts = Counter(choose(lanes, 0) for _ in range(500))
+    for each in lanes:
+        assert counts[each] == pytest.approx(500 * each.share / sum(shares), abs=2)
+
+
+def test_frames_spill_to_the_route_with_room_and_wait_when_none_has():
+    away, home = lane(0, share=0.9), lane(4, share=0.1)
+    fill(away)
+    assert {choose([away, home], 0) for _ in range(10)} == {home}
+    assert choose([away, home], HOME_BACKLOG_FRAMES) is None
+    away.frames = 0
+    assert choose([away, home], HOME_BACKLOG_FRAMES) is away
+
+
+def test_frames_do_not_spill_onto_the_peer_that_is_full():
+    cut, whole, elsewhere = lane(2, share=0.8), lane(0, share=0.1), lane(0, peer="b", share=0.1)
+    fill(cut)
+    assert choose([cut, whole], 0) is None
+    assert choose([cut, whole, elsewhere], 0) is elsewhere
+
+
+def test_a_route_that_was_full_for_long_gets_no_burst_afterwards():
+    away, home = lane(0, share=0.5), lane(4, share=0.5)
+    fill(away)
+    for _ in range(1000):
+        choose([away, home], 0)
+    away.frames = 0
+    assert [choose([away, home], 0) for _ in range(20)].count(away) <= 13
+
+
+@pytest.mark.parametrize(
+    ("head_ms", "link_ms", "peer_ms", "round_trip_ms", "window"),
+    [(25, 1, 25, 1, 3), (25, 25, 25, 1, 4), (2, 500, 25, 1, 2), (10, 1, 10, 30, 6)],
+)
+def test_the_window_just_keeps_the_slowest_part_busy(
+    head_ms, link_ms, peer_ms, round_trip_ms, window
+):
+    def hop(sender, receiver, size):
+        costs = {"frames": 1, "wire_bytes": size, "encode_s": 0, "decode_s": 0}
+        return HopSample(sender=sender, receiver=receiver, split=2, codec="raw", **costs)
+
+    path = {"bandwidth_bytes_per_s": 1000, "round_trip_ms": round_trip_ms}
+    trail = Trail(
+        stages=tuple(
+            StageSample(node=node, start=0, end=2, frames=1, compute_s=time_ms / 1000)
+            for node, time_ms in (("head", head_ms), ("peer", peer_ms))
+        ),
+        hops=(hop("head", "peer", link_ms), hop("peer", "head", 0)),
+        links=(Link(sender="head", receiver="peer", **path),),
+    )
+    cut = lane(2)
+    for _ in range(30):
+        cut.learn(trail, wait_s=0)
+    assert cut.window == window
