@@ -64,7 +64,7 @@ class Head:
         if self.observation and self.observation.profile.model_id != profile.model_id:
             self.planner, self.rollout = Planner(), Rollout()
         self.nodes = self._without_idle_stale(nodes)
-        self.rollout.advance(self.nodes)
+        self.rollout.advance(self.nodes, profile)
 
         period_s = max(settings.config.control.period_s, SHORTEST_PERIOD_S)
         premises = (
@@ -77,7 +77,7 @@ class Head:
         if self._cadence.is_due(now_s, period_s) or premises != self._premises:
             self._premises = premises
             self._decide(self._observe(now_s, settings, profile, links), paused=settings.paused)
-            self.rollout.advance(self.nodes)
+            self.rollout.advance(self.nodes, profile)
 
     def clock_request(self, node: str, now_s: float) -> ClockRequest | None:
         plan = self.rollout.active

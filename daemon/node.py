@@ -87,6 +87,7 @@ class Node:
         rollout = self.head.rollout if self.head else None
         return Orders(
             routes=rollout.active.routes if rollout and rollout.active else None,
+            hold=bool(rollout and rollout.cramped),
             prepare=rollout.spans_on(self.name) if rollout else (),
             leased=tuple(sorted(self.survey.followers)),
             service=terms.service if terms else None,

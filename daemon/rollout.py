@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from placerd.core.observation import NodeView
 from placerd.core.plan import Plan, Span
+from placerd.core.profile import ModelProfile
 
 
 class Rollout:
@@ -11,13 +12,23 @@ class Rollout:
         self.active: Plan | None = None
         self.pending: Plan | None = None
         self.resplits = 0
+        self.cramped: set[str] = set()
+        """Nodes that cannot hold both plans' stages. Frames wait while these make room."""
 
     def propose(self, plan: Plan) -> None:
         self.pending = plan
 
-    def advance(self, nodes: Mapping[str, NodeView]) -> None:
-        plan = self.pending
-        if plan is None or unprepared_nodes(plan, nodes):
+    def advance(self, nodes: Mapping[str, NodeView], profile: ModelProfile) -> None:
+        plan, self.cramped = self.pending, set()
+        if plan is None:
+            return
+        if unprepared_nodes(plan, nodes):
+            self.cramped = {
+                node
+                for node in plan.nodes & nodes.keys()
+                if sum(profile.memory_bytes(*span) for span in self.spans_on(node))
+                > nodes[node].memory_budget_bytes
+            }
             return
         if self.active and _cuts(plan) != _cuts(self.active):
             self.resplits += 1
@@ -29,7 +40,8 @@ class Rollout:
 
     def spans_on(self, node: str) -> tuple[Span, ...]:
         """What a node should keep ready: build first, switch afterwards."""
-        return tuple(sorted({span for plan in self._plans for span in plan.spans_on(node)}))
+        plans = self._plans[-1:] if node in self.cramped else self._plans
+        return tuple(sorted({span for plan in plans for span in plan.spans_on(node)}))
 
     @property
     def _plans(self) -> list[Plan]:

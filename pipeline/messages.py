@@ -68,6 +68,8 @@ class Orders(Struct, frozen=True, kw_only=True):
 
     routes: tuple[Route, ...] | None = None
     """For the own model's new frames. None: no plan yet, so run it at home. Empty: none fits."""
+    hold: bool = False
+    """Start no frame: a node is dropping the stages of `routes` to make room for the next ones."""
     prepare: tuple[Span, ...] = ()
     """Stages of the own model to build ahead of a plan."""
     leased: tuple[str, ...] = ()
