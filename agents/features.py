@@ -99,7 +99,7 @@ class Situation:
 
     @property
     def reward_unit(self) -> float:
-        return _reward_unit(self.baseline)
+        return reward_unit(self.baseline)
 
 
 class FeatureReader:
@@ -115,7 +115,7 @@ class FeatureReader:
         running = next((c.prediction for c in candidates if c.plan == observation.plan), None)
         baseline = max(candidate.reward_sustained for candidate in candidates)
         reward, readiness = self._meter.read(observation), _readiness(observation, running)
-        regret = _bounded((baseline - reward - readiness) / _reward_unit(baseline))
+        regret = _bounded((baseline - reward - readiness) / reward_unit(baseline))
         self._history.add(observation, running, regret)
 
         describe = _Describer(observation, self._history, candidates[0], baseline)
@@ -131,7 +131,7 @@ def _readiness(observation: Observation, running: Prediction | None) -> float:
     return (running.capacity_fps - running.fps) * reference_ms(observation.profile) / 1000
 
 
-def _reward_unit(baseline: float) -> float:
+def reward_unit(baseline: float) -> float:
     """A cluster ten times as fast as its head must not teach ten times as loudly."""
     return max(1.0, abs(baseline))
 
@@ -143,7 +143,7 @@ class _Describer:
         self._observation = observation
         self._history = history
         self._favourite = favourite
-        self._unit = _reward_unit(baseline)
+        self._unit = reward_unit(baseline)
         self._incumbent = observation.pending or observation.plan
         self._incumbent_routes = {route.stages for route in self._incumbent.routes}
         self._context = Context(

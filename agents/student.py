@@ -5,13 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from placerd.agents.checkpoint import Checkpoint
+from placerd.agents.checkpoint import Checkpoint, decode, encode
 from placerd.agents.features import FEATURE_COUNT
+from placerd.agents.lessons import Lesson, Proposal
 from placerd.agents.network import Network
 from placerd.agents.replay import Replay, Transition
 from placerd.agents.settings import UpdateSettings
 from placerd.agents.update import DoubleDqn
 from placerd.core.decision import MOST_CANDIDATES
+
+# In service there is little data, and no use in remembering a room or a link of long ago.
+IN_SERVICE = UpdateSettings(replay_size=3000, batch_size=64)
+UPDATES_PER_LESSON = 210
 
 
 class Student:
@@ -48,3 +53,25 @@ class Student:
 
     def checkpoint(self) -> Checkpoint:
         return replace(self._dqn.checkpoint(), steps=self._steps)
+
+
+class LessonTaker:
+    """A `lessons.Learner` that does the work at once, in the caller's thread."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._student = Student(Checkpoint.untrained(rng), IN_SERVICE, rng)
+        self._proposal: Proposal | None = None
+
+    def begin(self, lesson: Lesson) -> None:
+        student = self._student
+        student.start_from(decode(lesson.checkpoint))
+        for packed in lesson.transitions:
+            student.remember(packed.unpacked())
+        student.study(UPDATES_PER_LESSON)
+        # Small steps at the end leave less of the last batches' noise in the weights.
+        loss = student.study(UPDATES_PER_LESSON // 3, pace=0.2)
+        self._proposal = Proposal(checkpoint=encode(student.checkpoint()), loss=loss)
+
+    def collect(self) -> Proposal | None:
+        proposal, self._proposal = self._proposal, None
+        return proposal

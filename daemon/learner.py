@@ -1,0 +1,174 @@
+"""`agent.learn`: the DQN goes on learning on the head, in a process of its own."""
+
+import contextlib
+import importlib.util
+import logging
+import math
+import os
+import queue
+import secrets
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from placerd.agents.checkpoint import (
+    Checkpoint,
+    read_checkpoint,
+    read_or_shipped,
+    write_checkpoint,
+)
+from placerd.agents.lessons import Lesson, Proposal
+from placerd.agents.online import OnlinePolicy
+from placerd.core.board import BoardState
+from placerd.core.errors import PlacerdError
+from placerd.core.observation import Observation
+from placerd.core.plan import Plan
+from placerd.core.planner import Planner
+from placerd.core.problem import Problem
+from placerd.pipeline.child import Child
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_NAME = "dqn.safetensors"
+# SD cards wear out. Nothing is written at all unless the weights have changed.
+SAVE_INTERVAL_S = 3600.0
+# The planner aims just under the limit, so a board that is working hard there counts as hot.
+HOT_WITHIN_C = 3.0
+
+NO_TORCH = Problem(
+    code="no_torch",
+    message="agent.learn is on, but PyTorch is not installed, so the weights stay as they are.",
+    fix="Install placerd with the extra 'torch'.",
+)
+
+
+class LearnerProcess:
+    """A `lessons.Learner`. It starts with the first lesson: an idle head never loads PyTorch."""
+
+    def __init__(self) -> None:
+        self.problem: Problem | None = None
+        self._proposals: queue.SimpleQueue[Proposal] = queue.SimpleQueue()
+        self._started = False
+        self._paused_pid: int | None = None
+        self._child = Child(
+            "placerd.daemon.learner_main",
+            settings=secrets.randbits(32),
+            event_type=Proposal,
+            on_event=self._proposals.put,
+            on_exit=self._note_exit,
+        )
+
+    def begin(self, lesson: Lesson) -> None:
+        # A restarted learner repeats its last lesson, and that answer is no longer wanted.
+        while self.collect():
+            pass
+        self._child.order(lesson)
+        if not self._started:
+            self._started = True
+            self._child.start()
+
+    def collect(self) -> Proposal | None:
+        if self._proposals.empty():
+            return None
+        self.problem = None
+        return self._proposals.get()
+
+    def set_paused(self, paused: bool) -> None:
+        """By signal, which also stops it in the middle of an import or an update."""
+        pid = self._child.pid
+        if pid is not None and paused != (pid == self._paused_pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
+            self._paused_pid = pid if paused else None
+
+    def close(self) -> None:
+        self._child.stop()
+
+    def _note_exit(self, status: int) -> None:
+        self.problem = Problem(
+            code="learner_failed",
+            message="The learner process ended and is being restarted; decisions go on as before.",
+            fix="If this lasts, see the log for why: it needs about 300 MB of memory.",
+        )
+
+
+class LearningPolicy:
+    """Resumes from what it saved in `state_dir`, or else starts from `checkpoint`."""
+
+    def __init__(self, checkpoint: Path | None, state_dir: Path) -> None:
+        self._path = state_dir / CHECKPOINT_NAME
+        self._saved, self._start_problems = _resume(self._path, checkpoint)
+        self._saved_s = -math.inf
+        self._saving = threading.Lock()
+        self._save_problem: Problem | None = None
+        self._learner = LearnerProcess()
+        has_torch = importlib.util.find_spec("torch") is not None
+        self._start_problems += () if has_torch else (NO_TORCH,)
+        learner = self._learner if has_torch else None
+        self._policy = OnlinePolicy(self._saved, learner, np.random.default_rng())
+
+    @property
+    def loss(self) -> float | None:
+        return self._policy.loss
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return self._start_problems + tuple(
+            filter(None, (self._learner.problem, self._save_problem))
+        )
+
+    def decide(self, observation: Observation, planner: Planner) -> Plan:
+        plan = self._policy.decide(observation, planner)
+        self._learner.set_paused(_is_hot(observation.nodes[observation.head].board))
+        if self._unsaved and observation.time_s - self._saved_s >= SAVE_INTERVAL_S:
+            self._saved_s = observation.time_s
+            self._try_to_save()
+        return plan
+
+    def save(self) -> Path:
+        with self._saving:
+            champion = self._policy.champion
+            try:
+                write_checkpoint(champion, self._path)
+            except OSError as error:
+                raise PlacerdError(f"cannot write {self._path}: {error.strerror}") from error
+            self._saved, self._save_problem = champion, None
+        return self._path
+
+    def close(self) -> None:
+        if self._unsaved:
+            self._try_to_save()
+        self._learner.close()
+
+    @property
+    def _unsaved(self) -> bool:
+        return self._policy.champion is not self._saved
+
+    def _try_to_save(self) -> None:
+        try:
+            self.save()
+        except PlacerdError as error:
+            log.warning("%s", error)
+            message = f"What was learned is not saved: {error}."
+            self._save_problem = Problem(code="checkpoint_not_saved", message=message)
+
+
+def _is_hot(board: BoardState) -> bool:
+    temperature_c = board.reading.temperature_c
+    if board.verdict.reason == "heat":
+        return True
+    return temperature_c is not None and temperature_c > board.temperature_limit_c - HOT_WITHIN_C
+
+
+def _resume(own: Path, given: Path | None) -> tuple[Checkpoint, tuple[Problem, ...]]:
+    """Only placerd's own file is ever set aside. One that the user named stays where it is."""
+    try:
+        return (read_checkpoint(own), ()) if own.exists() else read_or_shipped(given)
+    except (PlacerdError, OSError) as error:
+        message = f"Learning starts afresh: {error}."
+        with contextlib.suppress(OSError):
+            message += f" It is now {own.replace(own.with_suffix('.damaged'))}."
+    start, problems = read_or_shipped(given)
+    return start, (Problem(code="bad_checkpoint", message=message), *problems)
