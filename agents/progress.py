@@ -1,6 +1,8 @@
 """The record that training keeps of each episode."""
 
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -20,6 +22,49 @@ class EpisodeRecord(Struct, frozen=True, kw_only=True):
     loss: float | None
     action_shares: dict[str, float]
     """By the search that proposed each chosen plan; `own` for one that was not shortlisted."""
+    duration_s: float | None = None
+    energy_j: float | None = None
+    """Of a benchmark's run on a real board, like `duration_s`."""
+
+
+class TrainingSummary(Struct, frozen=True, kw_only=True):
+    """The means of some episodes."""
+
+    steps: int
+    reward: float
+    loss: float | None
+    action_shares: dict[str, float]
+    duration_s: float | None
+    energy_j: float | None
+
+    def __str__(self) -> str:
+        parts = [f"{self.steps} steps", f"reward {self.reward:.3f}"]
+        if self.loss is not None:
+            parts.append(f"loss {self.loss:.4f}")
+        if self.duration_s is not None:
+            parts.append(f"{self.duration_s:.2f} s and {self.energy_j:.1f} J a run")
+        commonest = list(self.action_shares.items())[:3]
+        return ", ".join(parts + [f"{origin} {share:.0%}" for origin, share in commonest])
+
+
+def summarise(episodes: Sequence[EpisodeRecord]) -> TrainingSummary:
+    shares: defaultdict[str, float] = defaultdict(float)
+    for episode in episodes:
+        for origin, share in episode.action_shares.items():
+            shares[origin] += share / len(episodes)
+    return TrainingSummary(
+        steps=episodes[-1].steps,
+        reward=statistics.fmean(episode.reward for episode in episodes),
+        loss=_mean([episode.loss for episode in episodes]),
+        action_shares=dict(sorted(shares.items(), key=lambda pair: -pair[1])),
+        duration_s=_mean([episode.duration_s for episode in episodes]),
+        energy_j=_mean([episode.energy_j for episode in episodes]),
+    )
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 class EpisodeTally:

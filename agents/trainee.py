@@ -74,6 +74,7 @@ class DqnTrainee:
         self._rng = np.random.default_rng([settings.seed, start.steps if start else 0])
         self._student = Student(start or Checkpoint.untrained(self._rng), settings, self._rng)
         self._unstudied_steps = 0
+        self._choice: Choice | None
         self._begin_episode()
 
     def act(self, observation: Observation, planner: Planner, reward: float, done: float) -> Plan:
@@ -105,7 +106,7 @@ class DqnTrainee:
     def _begin_episode(self) -> None:
         self._network = self._student.network()
         self._reader = FeatureReader()
-        self._choice: Choice | None = None
+        self._choice = None
 
 
 class UserTrainee:
@@ -129,8 +130,12 @@ class UserTrainee:
         return statistics.fmean(losses) if losses else None
 
     def save(self, path: Path) -> None:
+        draft = path.with_name(f".{path.name}")
         with self._blamed():
-            self._policy.save(path)
+            self._policy.save(draft)
+        if not draft.is_file():
+            raise PlacerdError(f"{self._name}.save(path) must write one file, exactly at that path")
+        draft.replace(path)
 
     @contextlib.contextmanager
     def _blamed(self) -> Iterator[None]:

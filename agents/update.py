@@ -85,7 +85,7 @@ class DoubleDqn:
                 self._target.parameters(), self._online.parameters(), strict=True
             ):
                 slow.lerp_(fast, settings.target_rate)
-        return loss.item()
+        return float(loss.item())
 
     def normalise_for(self, rows: Floats) -> None:
         self._normaliser = self._normaliser.including(rows)

@@ -19,8 +19,11 @@ from placerd.simulation.scenarios import training_scenario
 LONG_WINDOW_S = 1e6
 
 
-def train(trainee: Trainee, settings: TrainingSettings) -> Iterator[EpisodeRecord]:
-    rng = np.random.default_rng(settings.seed)
+def train(
+    trainee: Trainee, settings: TrainingSettings, *, earlier_episodes: int = 0
+) -> Iterator[EpisodeRecord]:
+    """`earlier_episodes` gives a resumed run scenarios that it has not seen."""
+    rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=[earlier_episodes]))
     for start in range(0, settings.steps, settings.episode_steps):
         end, done = min(start + settings.episode_steps, settings.steps), start / settings.steps
         cluster = SimulatedCluster(training_scenario(rng), int(rng.integers(2**32)))
