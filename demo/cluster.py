@@ -14,6 +14,9 @@ from placerd.demo.record import HEAD, PEER
 from placerd.demo.relay import LOOPBACK, Relay
 from placerd.demo.story import Chapter, Story
 
+# Until the story begins, so that nobody has to watch the model crawl to the peer.
+START_UP_MBPS = 1000.0
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -54,7 +57,7 @@ def running_cluster(
         }
         return Node(folder / name, sections, time_constant_s=story.time_constant_s)
 
-    with embedded_broker(broker_port), Relay(peer_port, rate_mbps=story.good_link_mbps) as relay:
+    with embedded_broker(broker_port), Relay(peer_port, rate_mbps=START_UP_MBPS) as relay:
         through_relay = {"listen": _address(peer_port), "advertise": _address(relay.port)}
         with (
             node(PEER, 1, through_relay, {}).running() as peer,

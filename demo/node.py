@@ -6,12 +6,13 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import msgspec
 import yaml
 
 from placerd.core.errors import PlacerdError
+from placerd.core.observation import Observation
 from placerd.daemon.config import NodeConfig
 from placerd.daemon.control_socket import request
 from placerd.daemon.status import Status
@@ -20,6 +21,7 @@ from placerd.demo.virtual_board import VirtualPi
 STOP_TIMEOUT_S = 8.0
 LOG_TAIL_LINES = 10
 
+T = TypeVar("T")
 Sections = Mapping[str, Mapping[str, object]]
 
 
@@ -69,17 +71,22 @@ class Node:
         """None while the daemon does not answer. Also keeps the board on the current worker."""
         if (exit_status := self._process.poll()) is not None:
             raise PlacerdError(f"the {self.name} exited with status {exit_status}{self.log_tail()}")
-        try:
-            reply = request(self._paths.control_socket, {"command": "status"}, timeout_s=2)
-        except PlacerdError:
-            return None
-        if not reply["ok"]:
-            return None
-        status = msgspec.convert(reply["result"], Status)
-        self.board.attach(status.worker_pid)
+        if status := self._ask("status", Status):
+            self.board.attach(status.worker_pid)
         return status
+
+    def observation(self) -> Observation | None:
+        """What a head's policy was shown for its latest decision."""
+        return self._ask("observe", Observation)
 
     def log_tail(self) -> str:
         """The end of the daemon's log, to append to an error."""
         lines = self._log_path.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         return "".join(f"\n  {self.name}: {line}" for line in lines)
+
+    def _ask(self, command: str, answer_type: type[T]) -> T | None:
+        try:
+            reply = request(self._paths.control_socket, {"command": command}, timeout_s=2)
+        except PlacerdError:
+            return None
+        return msgspec.convert(reply["result"], answer_type, str_keys=True) if reply["ok"] else None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from placerd.core.errors import PlacerdError
 from placerd.core.logs import printable
+from placerd.core.observation import Observation
 from placerd.daemon.status import Status
 from placerd.demo.cluster import Cluster, running_cluster
 from placerd.demo.feeder import Feeder
@@ -51,11 +52,17 @@ def play(
         )
         record = Record(story, workload.name, alone_fps=1 / workload.frame_s)
         feeder = Feeder(workload.samples)
-        model = {"model": str(workload.model_path), "input_shapes": workload.input_shapes}
+        model = {
+            "model": str(workload.model_path),
+            "input_shapes": workload.input_shapes,
+            # Or else whole frames would just be dealt out, and there would be no cut to watch.
+            "keep_input_local": options.model is None,
+        }
 
         say("Starting a broker and two daemons; the peer fetches the model from the head...")
         with running_cluster(folder, story, model, options.metrics_port) as cluster:
             _wait_for_peer(cluster)
+            cluster.stage(story.chapter_at(0))
             say(f"To look inside: placerd status --watch -c {cluster.head.config_path}")
             with feeder.feeding(cluster.head.frame_socket):
                 _wait_for_first_choice(cluster)
@@ -87,10 +94,21 @@ def _moment(
         status=status,
         temperature_c={name: board.temperature_c for name, board in boards.items()},
         clock_mhz={name: board.clock_khz // 1000 for name, board in boards.items()},
+        ceiling_mhz=_ceilings_mhz(cluster.head.observation()),
         fps=record.recent_fps(elapsed_s, feeder.delivered),
         delivered=feeder.delivered,
         wrong=feeder.wrong,
     )
+
+
+def _ceilings_mhz(observation: Observation | None) -> dict[str, int]:
+    nodes = observation.nodes if observation else {}
+    return {
+        name: level_khz // 1000
+        for name, node in nodes.items()
+        if node.board.verdict.reason
+        for level_khz in node.board.spec.clocks_at(node.board.verdict.ceiling_ratio).values()
+    }
 
 
 def _wait_for_peer(cluster: Cluster) -> None:

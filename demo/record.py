@@ -19,6 +19,8 @@ class Moment(Struct, frozen=True, kw_only=True):
     temperature_c: dict[str, float]
     clock_mhz: dict[str, int]
     """By node, like `temperature_c`: the virtual boards' own truth."""
+    ceiling_mhz: dict[str, int]
+    """For each node whose guard has lowered it, as the policy last saw it."""
     fps: float
     delivered: int
     wrong: int
@@ -26,11 +28,6 @@ class Moment(Struct, frozen=True, kw_only=True):
     @property
     def split(self) -> int | None:
         return self.status.plan.split if self.status.plan else None
-
-    @property
-    def guarded(self) -> list[str]:
-        """The nodes whose guard has lowered their ceiling."""
-        return [board.node for board in (self.status, *self.status.peers) if board.guard]
 
     @property
     def agents_choice(self) -> bool:

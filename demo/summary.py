@@ -1,5 +1,6 @@
 """How the demo went: the document that `--json` prints, and its form for people."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -93,7 +94,16 @@ def _splits(moments: Sequence[Moment]) -> list[int]:
 
 
 def _frequencies_mhz(moments: Sequence[Moment]) -> list[int]:
-    return sorted({mhz for m in moments if m.agents_choice for mhz in m.asked_mhz.values()})
+    """A level counts if it was under the guard's ceiling, if any, when it was first asked for."""
+    levels: set[int] = set()
+    before: dict[str, int] = {}
+    for moment in moments:
+        for node, mhz in moment.asked_mhz.items():
+            free = moment.agents_choice and mhz < moment.ceiling_mhz.get(node, math.inf)
+            if free and mhz != before.get(node):
+                levels.add(mhz)
+        before = moment.asked_mhz
+    return sorted(levels)
 
 
 def render(summary: Summary) -> RenderableType:

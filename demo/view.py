@@ -30,9 +30,9 @@ class LiveView:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         chart_width = options.max_width - MARGIN
+        yield self._title(options.max_width)
+        yield Text(self._record.story.disclaimer, "dim")
         lines = [
-            self._title(options.max_width),
-            Text(self._record.story.disclaimer, "dim"),
             Text(),
             *self._charts(chart_width, tall=console.height >= FULL_HEIGHT),
             Text(),
@@ -45,9 +45,11 @@ class LiveView:
             yield line
 
     def _title(self, width: int) -> Text:
-        title = Text.assemble(("placerd demo", "bold"), f"  {printable(self._record.model_name)}")
+        goal = f"as fast as it goes under {self._now.status.temperature_limit_c:.0f} °C"
+        model = printable(self._record.model_name)
+        title = Text.assemble(("placerd demo", "bold"), f"  {model}, {goal}")
         clock = f" {self._now.elapsed_s:.0f} s of {self._record.story.length_s:.0f}"
-        title.truncate(max(0, width - len(clock)), pad=True)
+        title.truncate(max(0, width - len(clock)), overflow="ellipsis", pad=True)
         return title.append(clock, "dim")
 
     def _charts(self, width: int, *, tall: bool) -> Iterator[Text]:
@@ -128,8 +130,8 @@ class LiveView:
         heading = Text.assemble((printable(self._now.status.policy), "bold"), f" asks: {asked} MHz")
         if plan and plan.predicted:
             heading.append(f"; limited by {plan.predicted.bottleneck}", "dim")
-        if self._now.guarded:
-            heading.append(f"; guard on: {', '.join(self._now.guarded)}", "red")
+        for node, mhz in self._now.ceiling_mhz.items():
+            heading.append(f"; {node}'s guard allows {mhz}", "red")
         yield heading
         routes = sorted(plan.routes if plan else (), key=lambda route: -route.share)[:ROUTE_LINES]
         for route in routes:
@@ -143,7 +145,9 @@ class LiveView:
             return Text(f"{route.share:4.0%} {route.label}")
         for stage in route.stages:
             start, end = (round(width * block / self._now.block_count) for block in stage.span)
-            names = (f"{stage.node}: blocks {stage.start}–{stage.end - 1}", stage.node, "")
+            blocks = f"{stage.node} {stage.start}:{stage.end}"
+            packed = blocks if stage.codec == "raw" else f"{stage.codec} > {blocks}"
+            names = (packed, blocks, stage.node, "")
             name = next(name for name in names if len(name) <= end - start)
             line.append(name.center(end - start), f"black on {NODE_STYLES[stage.node]}")
         return line

@@ -10,7 +10,7 @@ STORY = Story(length_s=90, good_link_mbps=100)
 BLOCKS = 12
 
 
-def moment(elapsed_s, *, split=5, peer_mhz=1500, peer=None, **changes):
+def moment(elapsed_s, *, split=5, peer_mhz=1500, peer=None, ceiling_mhz=None, **changes):
     plan = PlanStatus(
         split=split,
         routes=(Route.cut("head", "peer", split, BLOCKS),),
@@ -26,6 +26,7 @@ def moment(elapsed_s, *, split=5, peer_mhz=1500, peer=None, **changes):
         status=head_status(**fields | changes),
         temperature_c={"head": 58.0, "peer": 71.0},
         clock_mhz={"head": 1500, "peer": peer_mhz},
+        ceiling_mhz=ceiling_mhz or {},
         fps=30.0,
         delivered=round(30 * elapsed_s),
         wrong=0,

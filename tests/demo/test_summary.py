@@ -37,6 +37,14 @@ def test_a_plan_that_was_forced_on_the_agent_is_not_counted(forced):
     assert (summary.splits_used, summary.frequencies_mhz_used) == ([5], [1500])
 
 
+def test_a_clock_counts_only_if_it_was_asked_for_under_the_guards_ceiling():
+    at_ceiling = moment(1, peer_mhz=900, ceiling_mhz={"peer": 900})
+    ceiling_lifted = moment(2, peer_mhz=900)
+    under_ceiling = moment(3, peer_mhz=700, ceiling_mhz={"peer": 800})
+    summary = summary_of(moment(0), at_ceiling, ceiling_lifted, under_ceiling)
+    assert summary.frequencies_mhz_used == [700, 1500]
+
+
 def test_the_clock_of_a_node_without_work_is_not_counted():
     assert summary_of(moment(0, split=BLOCKS, peer_mhz=600)).frequencies_mhz_used == [1500]
 
