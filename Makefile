@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := agents cli controllers core daemon demo pipeline simulation
-SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime
+SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
 # ONNX Runtime would report each run to Microsoft.
