@@ -1,0 +1,148 @@
+"""`placerd evaluate`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from placerd.cli.options import config_option, json_option, print_json
+
+if TYPE_CHECKING:
+    from placerd.core.observation import Objective
+    from placerd.simulation.evaluation import Settings
+    from placerd.simulation.evaluation_report import Report
+    from placerd.simulation.evaluation_scores import Trial
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    metavar="NAME",
+    help="dqn, planner, foresight, local, fixed, deal, random, dvfs-only, split-only or "
+    "file.py:Class. May be repeated.  [default: every built-in one]",
+)
+@click.option(
+    "--objective",
+    "objectives",
+    multiple=True,
+    type=click.Choice(["throughput", "latency", "energy"]),
+    help="May be repeated.  [default: all three]",
+)
+@click.option(
+    "--checkpoint",
+    type=_PATH,
+    help="A file, a folder of them, or `last` for the newest in ./checkpoints.  "
+    "[default: the shipped weights]",
+)
+@click.option("--traces", type=_PATH, metavar="CSV", help="Links to replay: trace, time_s, mbps.")
+@click.option("--table", type=_PATH, metavar="CSV", help="Models to run, as ParetoPipe times them.")
+@click.option("--seeds", type=click.IntRange(1, 1000), default=5, show_default=True)
+@click.option(
+    "--seconds",
+    type=click.IntRange(1, 86_400),
+    default=180,
+    show_default=True,
+    help="The length of each run.",
+)
+@click.option("--jobs", type=click.IntRange(1, 256), help="Processes.  [default: one per CPU]")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="evaluation",
+    show_default=True,
+    help="The folder for the report, the plots and the records.",
+)
+@click.option("--live", is_flag=True, help="Run each policy in turn on the running cluster.")
+@config_option
+@json_option
+def evaluate(
+    policies: tuple[str, ...],
+    objectives: tuple["Objective", ...],
+    checkpoint: Path | None,
+    traces: Path | None,
+    table: Path | None,
+    seeds: int,
+    seconds: int,
+    jobs: int | None,
+    output: Path,
+    live: bool,
+    config_path: Path | None,
+    as_json: bool,
+) -> None:
+    """Compare policies on scenarios that training never saw."""
+    from placerd.simulation.evaluation import LIVE_POLICIES, POLICIES, Settings, find_checkpoints
+    from placerd.simulation.evaluation_report import make_report, write_report
+    from placerd.simulation.scenarios import OBJECTIVES
+
+    if live and (traces or table or objectives):
+        raise click.UsageError("--live takes the links, the model and the objective as they are")
+    settings = Settings(
+        policies=policies or (LIVE_POLICIES if live else POLICIES),
+        objectives=() if live else tuple(dict.fromkeys(objectives or OBJECTIVES)),
+        seeds=1 if live else seeds,
+        duration_s=seconds,
+        checkpoints=find_checkpoints(checkpoint) if checkpoint else (),
+        traces=traces,
+        table=table,
+    )
+    # Before the work, so that a folder that cannot be made costs no time.
+    output.mkdir(parents=True, exist_ok=True)
+    trials = _run(settings, jobs, live, config_path)
+    report = make_report(trials, settings, "live" if live else "simulated")
+    if as_json:
+        print_json(report)
+    else:
+        _print_tables(report)
+    write_report(output, report, trials)
+    click.echo(f"The report is {output / 'report.md'}", err=True)
+
+
+def _run(
+    settings: "Settings", jobs: int | None, live: bool, config_path: Path | None
+) -> list["Trial"]:
+    import os
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from placerd.daemon.config_file import salvage_config
+    from placerd.simulation.evaluation import evaluate_live, evaluate_simulated
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Evaluating", total=None)
+
+        def show(done: int, total: int) -> None:
+            progress.update(task, completed=done, total=total)
+
+        if live:
+            config = salvage_config(config_path)
+            return evaluate_live(
+                settings, config.node.control_socket, config.control.period_s, on_progress=show
+            )
+        jobs = jobs or len(os.sched_getaffinity(0))
+        return evaluate_simulated(settings, jobs=jobs, on_progress=show)
+
+
+def _print_tables(report: "Report") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from placerd.simulation.evaluation_report import tables
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    for table in tables(report):
+        shown = Table(*table.header, title=table.title, title_justify="left", box=box.SIMPLE_HEAD)
+        for column in shown.columns[1:]:
+            column.justify = "right"
+        for row in table.rows:
+            shown.add_row(*row)
+        console.print(shown)
