@@ -37,7 +37,7 @@ $(EXPORT_VENV)/export.stamp:
 	@touch $@
 
 bench-codecs: $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks.codecs $(ARGS)
+	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
 
 .PHONY: bench bench-split
 bench: system-packages $(VENV)/dev.stamp $(EXPORT_VENV)/export.stamp
@@ -74,7 +74,7 @@ bench-fleet: system-packages $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks.fleet $(ARGS)
 
 # These two boot containers, so they need root. SUITE=trixie tries the next Debian.
-.PHONY: test-service test-guide dashboard
+.PHONY: test-service test-guide dashboard bench-startup
 test-service: $(VENV)/dev.stamp
 	@.ci/system-packages fuse3 debootstrap
 	$(BIN)/pytest -m slow tests/service/test_systemd.py $(ARGS)
@@ -82,6 +82,9 @@ test-service: $(VENV)/dev.stamp
 test-guide: $(VENV)/dev.stamp
 	@.ci/system-packages fuse3 debootstrap iproute2
 	$(BIN)/pytest -m slow tests/service/test_guide.py $(ARGS)
+
+bench-startup: system-packages $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.startup $(ARGS)
 
 dashboard: $(VENV)/dev.stamp
 	$(BIN)/python monitoring/grafana/build.py

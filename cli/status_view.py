@@ -140,18 +140,31 @@ def _why(status: Status) -> Iterator[RenderableType]:
     table.add_row("now", *_plan_cells(status.plan), style="bold")
     if status.pending_plan:
         table.add_row("next", *_plan_cells(status.pending_plan))
-    for rank, plan in enumerate(status.runners_up, start=2):
+    for rank, plan in enumerate(_distinct(status.plan, status.runners_up), start=2):
         table.add_row(f"#{rank}", *_plan_cells(plan))
     yield table
 
 
-def _plan_cells(plan: PlanStatus) -> Iterator[RenderableType]:
-    yield _lines(map(_route, plan.routes))
-    yield _lines(
+def _distinct(current: PlanStatus, runners_up: Iterable[PlanStatus]) -> Iterator[PlanStatus]:
+    """Plans whose shares differ by under a percent would look like the same row twice."""
+    seen = {_description(current)}
+    for plan in runners_up:
+        if _description(plan) not in seen:
+            seen.add(_description(plan))
+            yield plan
+
+
+def _description(plan: PlanStatus) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The lines for its routes, and for its clocks."""
+    return tuple(map(_route, plan.routes)), tuple(
         f"{node} {'+'.join(dict.fromkeys(f'{mhz:.0f}' for mhz in clocks.values()))}"
         for node, clocks in plan.clocks_mhz.items()
         if clocks
     )
+
+
+def _plan_cells(plan: PlanStatus) -> Iterator[RenderableType]:
+    yield from map(_lines, _description(plan))
     if predicted := plan.predicted:
         yield from (f"{predicted.fps:.1f}", f"{predicted.latency_ms:.0f}")
         yield f"{predicted.power_w:.1f}"

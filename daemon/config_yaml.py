@@ -12,6 +12,7 @@ _MAX_BYTES = 1 << 20
 
 # The line's own text stays out of every message: it may hold a password.
 _SYNTAX_FIXES = (
+    (r"^```", "remove the ``` lines, which came along when the text was pasted"),
     (r"\t", "it holds a tab; YAML takes only spaces"),
     (r"\[[0-9a-fA-F:]*:[^\]]*\]:", 'put an IPv6 address in quotes, as in "[::]:10847"'),
     (r":\s+[*&!%@`]", "put a value that starts with a symbol in quotes"),

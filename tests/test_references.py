@@ -1,4 +1,4 @@
-"""The config and metrics references say what the code does."""
+"""The references for the config, the metrics and the problems say what the code does."""
 
 import re
 from pathlib import Path
@@ -64,6 +64,17 @@ def test_the_metrics_reference_has_every_metric_with_its_type_and_labels():
 def test_the_metrics_reference_has_every_alert():
     rules = (REPOSITORY / "monitoring/placerd-alerts.yml").read_text()
     assert list(table("metrics.md", "Alert")) == re.findall(r"alert: (\w+)", rules)
+
+
+def test_every_problem_code_is_explained():
+    sources = (
+        path.read_text()
+        for package in ("controllers", "daemon")
+        for path in (REPOSITORY / package).glob("*.py")
+    )
+    codes = {code for source in sources for code in re.findall(r'\bcode="(\w+)"', source)}
+    rows = [*table("troubleshooting.md", "Code"), *table("boards.md", "Code")]
+    assert codes == {code for row in rows for code in re.findall(r"\w+", row)}
 
 
 @pytest.mark.parametrize("path", ["placerd-alerts.yml", "grafana/placerd.json"])

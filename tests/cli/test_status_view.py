@@ -38,6 +38,13 @@ def test_it_says_what_holds_the_plan_back(cause):
     assert cause in why
 
 
+def test_runners_up_that_would_look_alike_are_shown_once():
+    whole = Route.whole("porch", 14)
+    alike = [plan_status(replace(whole, share=share)) for share in (0.591, 0.593)]
+    lines = shown(head_status(runners_up=tuple(alike)))
+    assert [line.split()[0] for line in lines if line.startswith("#")] == ["#2"]
+
+
 def test_pause_overrides_and_a_missed_target_show():
     lines = shown(head_status(paused=True, overrides={"split": 3}, target_met=False))
     assert lines[1].startswith("Paused")

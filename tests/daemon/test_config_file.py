@@ -123,6 +123,7 @@ def test_paths_start_at_the_file_or_at_home(load, tmp_path, monkeypatch):
         ("mqtt: {port: 1,\n  port: 2}", "mqtt.port: repeated from line 1"),
         ("control:\n\tpolicy: local", "tab"),
         ("control:\n  policy:\tlocal", "tab"),
+        ("\n```yaml\nnode: {}\n```", "remove the ``` lines"),
         ("control:\n  policy:local", "space after each colon"),
         ("control:\n  period_s: 0,5", "control.period_s: '0,5' is not a number; write a decimal"),
         ("\ncontrol: {period_s: 1,5}", "decimal comma"),
