@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from onnx import ModelProto, TensorProto, TypeProto, helper, shape_inference
 
 from placerd.pipeline.codecs import DTYPES
-from placerd.pipeline.graph_walk import reads, tensor_bytes
+from placerd.pipeline.graph_walk import reads, tensor_bytes, weight_names
 
 Shape = tuple[int | None, ...]
 """None stands for a size that each frame chooses."""
@@ -51,6 +51,11 @@ def infer_types(
     bare = ModelProto()
     bare.CopyFrom(model)
     graph = bare.graph
+    # A note on a weight would take the place of the weight's own shape.
+    weights = weight_names(graph)
+    notes = [value for value in graph.value_info if value.name not in weights]
+    del graph.value_info[:]
+    graph.value_info.extend(notes)
     _note_quantised_types(bare)
     for value in (*graph.value_info, *graph.output):
         if value.type.HasField("tensor_type"):

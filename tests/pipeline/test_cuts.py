@@ -231,6 +231,14 @@ def test_stale_shapes_in_a_file_whose_batch_was_opened_by_hand_are_ignored(path,
     models.assert_splits_everywhere(open_graph(path), [frame], run_whole)
 
 
+def test_shapes_are_found_when_the_file_also_describes_its_weights(path):
+    def describe(model):
+        model.graph.value_info.extend(floats(w.name, list(w.dims)) for w in model.graph.initializer)
+
+    edit(models.tiny_cnn(path), describe)
+    assert open_graph(path).crossing(1)[0].shape == (1, 16, 32, 32)
+
+
 def test_outputs_may_be_constants_or_inputs_and_inputs_may_be_unused(path):
     b = Builder()
     b.dense(b.Relu(b.dense("input", 8, 8)), 8, 8, name="output")

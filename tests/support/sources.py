@@ -1,0 +1,137 @@
+"""A real source process that feeds a real worker, and a small RTSP camera to read from."""
+
+import contextlib
+import io
+import itertools
+import socket
+import struct
+import threading
+import time
+
+import av
+import numpy as np
+
+from placerd.pipeline.child import Child
+from placerd.pipeline.messages import Preprocessing
+from placerd.pipeline.source_messages import (
+    SourceEvent,
+    SourceOrders,
+    SourceResult,
+    SourceSettings,
+)
+from tests.support.waiting import wait_for
+from tests.support.workers import workers
+
+
+class SourceRig:
+    def __init__(self, worker, uri, **settings):
+        self.events = []
+        self.child = Child(
+            "placerd.pipeline.source",
+            settings=SourceSettings(uri=str(uri), socket_path=worker.socket_path, **settings),
+            event_type=SourceEvent,
+            on_event=self.events.append,
+        )
+
+    def of(self, kind):
+        return [event for event in list(self.events) if isinstance(event, kind)]
+
+    def wait_for(self, kind, count=1, **options):
+        wait_for(lambda: len(self.of(kind)) >= count, what=self.events, **options)
+        return self.of(kind)
+
+    def wait_for_results(self, count, **options):
+        return self.wait_for(SourceResult, count, **options)
+
+
+@contextlib.contextmanager
+def source_on(worker, uri, **settings):
+    profile = wait_for(lambda: worker.profile, what="the profile", timeout_s=1200)
+    rig = SourceRig(worker, uri, **settings)
+    rig.child.start()
+    rig.child.order(SourceOrders(picture_size=profile.picture_size))
+    try:
+        yield rig
+    finally:
+        rig.child.stop()
+
+
+@contextlib.contextmanager
+def run_source(model, uri, *, preprocessing=None, **settings):
+    preprocessing = preprocessing or Preprocessing()
+    with workers() as start:
+        worker = start("head", model=model, preprocessing=preprocessing)
+        with source_on(worker, uri, preprocessing=preprocessing, **settings) as rig:
+            yield rig
+
+
+def write_video(file, colours, *, codec="libx264", size=(96, 64), rotation=0, **options):
+    """A frame of each colour, 25 to the second, each of which can be decoded alone."""
+    with av.open(file, "w", **options) as container:
+        stream = container.add_stream(codec, rate=25, options={"g": "1"})
+        stream.width, stream.height = size
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for colour in colours:
+            pixels = np.full((size[1], size[0], 3), colour, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    return file
+
+
+class RtspCamera:
+    """Serves H.264 of one colour, as MPEG-TS in RTP inside the RTSP connection (RFC 2326)."""
+
+    def __init__(self, colour):
+        self._video = write_video(io.BytesIO(), [colour] * 500, format="mpegts").getvalue()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._connection = None
+        self.port = self._listener.getsockname()[1]
+        self._thread = threading.Thread(target=self._serve)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self.hang_up()
+        self._thread.join()
+        self._listener.close()
+
+    def hang_up(self):
+        with contextlib.suppress(OSError, AttributeError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _serve(self):
+        with contextlib.suppress(OSError):
+            while True:
+                self._connection = self._listener.accept()[0]
+                with self._connection, contextlib.suppress(OSError, IndexError):
+                    self._answer_until_play()
+                    self._play()
+
+    def _answer_until_play(self):
+        method = None
+        with self._connection.makefile("r") as lines:
+            while method != "PLAY":
+                request = list(itertools.takewhile(bool, map(str.strip, lines)))
+                method = request[0].split()[0]
+                body = "v=0\r\ns=camera\r\nm=video 0 RTP/AVP 33\r\n" if method == "DESCRIBE" else ""
+                reply = [
+                    "RTSP/1.0 200 OK",
+                    *(line for line in request if line.startswith(("CSeq", "Transport"))),
+                    "Session: 1",
+                    f"Content-Length: {len(body)}",
+                    "",
+                    body,
+                ]
+                self._connection.sendall("\r\n".join(reply).encode())
+
+    def _play(self):
+        for number, start in enumerate(range(0, len(self._video), 7 * 188)):
+            packet = struct.pack("!BBHII", 0x80, 33, number, 3600 * number, 1)
+            packet += self._video[start : start + 7 * 188]
+            self._connection.sendall(struct.pack("!cBH", b"$", 0, len(packet)) + packet)
+            time.sleep(0.02)
