@@ -89,6 +89,10 @@ bench-startup: system-packages $(VENV)/dev.stamp
 dashboard: $(VENV)/dev.stamp
 	$(BIN)/python monitoring/grafana/build.py
 
+.PHONY: test-git-install
+test-git-install: system-packages $(VENV)/dev.stamp
+	$(BIN)/pytest -m slow tests/test_packaging.py $(ARGS)
+
 system-packages:
 	@.ci/system-packages $(SYSTEM_PACKAGES)
 
