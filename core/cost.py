@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placerd.core.calibration import Calibration
-from placerd.core.calibration_flow import queue_ratio
+from placerd.core.calibration_flow import FULLEST_RATIO, queue_ratio
 from placerd.core.calibration_wire import SLOWEST_LINK_BYTES_PER_S, LinkEstimate
 from placerd.core.cost_node import Level, NodeModel
 from placerd.core.demand import Demand
@@ -59,7 +59,10 @@ class CostModel:
         self.allowed_heat = [n.allowed_heat(tuning.horizon_s, tuning.margin_c) for n in self.nodes]
         self.serial_ratio = calibration.flow.serial_ratio
         self.latency_factor = calibration.flow.latency_factor
-        self.burstiness = calibration.flow.burstiness
+        # A client that waits for each result keeps its route full, yet never queues.
+        self_paced = demand.one_at_a_time and observation.goal.objective == "throughput"
+        self._burstiness = 0.0 if self_paced else calibration.flow.burstiness
+        self._fullest = FULLEST_RATIO if demand.one_at_a_time else 1.0
         self.wire_bytes = calibration.transfers.wire_bytes.copy()
         self.encode_s, self.decode_s = calibration.transfers.cpu_s()
         self.elapsed_s = np.array([node.timing.elapsed_s(calibration.blocks) for node in learned])
@@ -106,7 +109,7 @@ class CostModel:
     def latency_weights(self, levels: Sequence[Level], link_slowdown: float = 1.0) -> Floats:
         """The vector that turns priced routes into seconds of latency."""
         weights = [*(level.slowdown for level in levels), *[link_slowdown] * len(levels), 1.0]
-        return np.array(weights) * self.latency_factor
+        return np.multiply(weights, self.latency_factor, dtype=np.float64)
 
     def energy_weights(self, levels: Sequence[Level], link_slowdown: float = 1.0) -> Floats:
         """The vector that turns priced routes into joules a frame, above idle."""
@@ -148,7 +151,7 @@ class CostModel:
             for own_s, other_s in ((busy_s, wire_s), (wire_s, busy_s)):
                 if own_s:
                     fill = ROUNDING_UP * fps * (own_s + self.serial_ratio * other_s)
-                    waiting_s += own_s * queue_ratio(fill, self.burstiness)
+                    waiting_s += own_s * queue_ratio(min(fill, self._fullest), self._burstiness)
         return parts_s * self.latency_factor + waiting_s
 
     def leans_on_guard(self, load: Load, levels: Sequence[Level], fps: float) -> bool:

@@ -89,7 +89,8 @@ class Decision:
     ) -> None:
         for proposal in proposals:
             if proposal.mix:
-                self._consider(proposal, routes and Plan(routes, self._clocks(proposal.levels)))
+                plan = Plan(routes, self._clocks(proposal.levels)) if routes else None
+                self._consider(proposal, plan)
 
     def _consider(self, proposal: Proposal, plan: Plan | None = None) -> None:
         """Add a candidate, unless an earlier one is the same."""

@@ -29,6 +29,8 @@ class Demand(Struct, frozen=True, kw_only=True):
     """The capacity that the goal calls for. Infinite when more is always better."""
     one_at_a_time: bool = False
     """Each frame is back before the next sets out, so only a shorter latency adds frames."""
+    idle: bool = False
+    """No frame has come for a while. The rates are those of the last that did."""
 
 
 class DemandTracker:
@@ -39,12 +41,15 @@ class DemandTracker:
         self._wanted_fps: float | None = None
         """Set while clients are blocked."""
         self._one_at_a_time_s = 0.0
+        self._idle_s = 0.0
 
     def observe(self, traffic: Traffic) -> None:
         blocked = blocked_ratio(traffic)
         self._count(traffic)
         if not (blocked or traffic.delivered_frames or traffic.offered_frames):
+            self._idle_s += traffic.window_s
             return
+        self._idle_s = 0.0
         self._wanted_fps = self._guess_wanted_fps(traffic, blocked) if blocked else None
         # One frame's latency may belong to the window before.
         under_way_s = traffic.latency_s - (traffic.latency_ms or 0.0) / 1000
@@ -64,7 +69,10 @@ class DemandTracker:
         else:
             required_fps = goal.target_fps or self._wanted_fps or seen_fps
         return Demand(
-            offered_fps=offered_fps, required_fps=required_fps, one_at_a_time=one_at_a_time
+            offered_fps=offered_fps,
+            required_fps=required_fps,
+            one_at_a_time=one_at_a_time,
+            idle=self._idle_s > IDLE_AFTER_S,
         )
 
     def _first_guess_fps(self) -> float:

@@ -24,6 +24,8 @@ CHAIN_ROUNDS = 3
 # for a while, a small gain has time to pay.
 SETTLING_S = 15.0
 UNSETTLED_COST, SETTLED_COST = 2.0, 0.5
+# With no frames coming, only a large change in the cluster is worth getting ready for.
+IDLE_COST = 10.0
 
 
 class Planner:
@@ -33,6 +35,15 @@ class Planner:
         self.tuning = tuning
         self._observation: Observation | None = None
         self._forget()
+
+    def _forget(self) -> None:
+        self._calibration: Calibration | None = None
+        self._demand = DemandTracker()
+        self._short: tuple[object, RouteSet, list[int]] | None = None
+        self._chains: list[Stages] = []
+        self._switched_s = -math.inf
+        self._turn = 0
+        self.foresee()
 
     def observe(self, observation: Observation) -> None:
         """Correct the cost model from what was measured."""
@@ -76,15 +87,6 @@ class Planner:
         check_shape(routes, self._seen()[0])
         return self._decide().share_out(routes)
 
-    def _forget(self) -> None:
-        self._calibration: Calibration | None = None
-        self._demand = DemandTracker()
-        self._short: tuple[object, RouteSet, list[int]] | None = None
-        self._chains: list[Stages] = []
-        self._switched_s = -math.inf
-        self._turn = 0
-        self.foresee()
-
     def _seen(self) -> tuple[Observation, Calibration]:
         if self._observation is None or self._calibration is None:
             raise RuntimeError("the planner needs an observation first")
@@ -99,13 +101,18 @@ class Planner:
                 split = None
             search = RouteSearch(model, *self._short_routes(model), split)
             search.add(self._chains)
-            settled = 1 - math.exp((self._switched_s - observation.time_s) / SETTLING_S)
-            scale = UNSETTLED_COST + (SETTLED_COST - UNSETTLED_COST) * settled
-            self._decision = Decision(
-                model, search, self.tuning, switch_cost=scale * self.tuning.switch_cost
-            )
+            switch_cost = self._switch_cost(model)
+            self._decision = Decision(model, search, self.tuning, switch_cost=switch_cost)
             search.add_chains(self._decision.proposer.conditions, CHAIN_ROUNDS, self._turn)
         return self._decision
+
+    def _switch_cost(self, model: CostModel) -> float:
+        if model.demand.idle:
+            return IDLE_COST * self.tuning.switch_cost
+        settled = 1 - math.exp((self._switched_s - model.observation.time_s) / SETTLING_S)
+        return self.tuning.switch_cost * (
+            UNSETTLED_COST + (SETTLED_COST - UNSETTLED_COST) * settled
+        )
 
     def _cost_model(self) -> CostModel:
         observation, calibration = self._seen()

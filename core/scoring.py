@@ -59,4 +59,6 @@ class Scorer:
             return DEFAULT_WEIGHTS.rate_miss / (1 + self._speedup(prediction))
         cover = prediction.capacity_fps / self._demand.required_fps
         tight = max(0.0, 1 + self._headroom - max(cover, 1.0))
-        return DEFAULT_WEIGHTS.rate_miss * max(0.0, 1 - cover) + NO_HEADROOM_WEIGHT * tight
+        # However far off the target is, a tenth more frames must outweigh the power that it takes.
+        missed = max(0.0, 1 - cover) if cover > 0.5 else 0.5 - math.log(2 * cover) / 2
+        return DEFAULT_WEIGHTS.rate_miss * missed + NO_HEADROOM_WEIGHT * tight

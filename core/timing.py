@@ -58,9 +58,8 @@ class NodeTiming:
     def elapsed_s(self, blocks: BlockTimes) -> Floats:
         """By split, the time of the blocks before it, at this node's top clock."""
         state = self._filter.mean
-        return blocks.elapsed_s @ np.exp(
-            state[2:] + (state[0] + self.exponent * blocks.log_clock_ratio)
-        )
+        factors: Floats = np.exp(state[2:] + (state[0] + self.exponent * blocks.log_clock_ratio))
+        return blocks.elapsed_s @ factors
 
     def wait(self, elapsed_s: float, slowness: float, *, used: bool) -> None:
         """Let time pass. `slowness` is the first guess, which may have been revised."""
