@@ -114,3 +114,10 @@ $(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
 build/typecheck:
 	@mkdir -p $@/placerd
 	@for package in $(PACKAGES); do ln -s ../../../$$package $@/placerd/; done
+
+.PHONY: bench-evaluate bench-fit
+bench-evaluate: $(VENV)/dev.stamp
+	$(BIN)/placerd evaluate --output build/evaluation $(ARGS)
+
+bench-fit: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.fit_simulator $(DATA)
