@@ -121,3 +121,10 @@ bench-evaluate: $(VENV)/dev.stamp
 
 bench-fit: $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks.fit_simulator $(DATA)
+
+.PHONY: bench-decision bench-tables
+bench-decision: $(VENV)/dev.stamp
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.decision_time $(ARGS)
+
+bench-tables: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.split_tables $(TABLE)
