@@ -23,6 +23,7 @@ from placerd.simulation.held_out import evaluation_scenarios
 from placerd.simulation.live import LiveCluster
 from placerd.simulation.models import Workload
 from placerd.simulation.rivals import Entrant, play, simulate
+from placerd.simulation.tables import read_table
 from placerd.simulation.traces_csv import read_traces
 from placerd.simulation.world import Scenario
 
@@ -154,8 +155,6 @@ def _rounds(settings: Settings) -> Iterator[tuple[Scenario, int]]:
 
 def _table_workloads(path: Path) -> list[Workload]:
     """A table's times are taken for a Pi 4's, and already hold what a cut costs."""
-    from placerd.simulation.tables import read_table
-
     tables = read_table(path).values()
     return [Workload(costs=table.profile(), stage_overhead_ratio=0.0) for table in tables]
 

@@ -92,6 +92,17 @@ def test_a_users_policy_runs_on_a_users_traces_and_may_print(tmp_path):
     assert fps("900") > 2 * fps("0,1")
 
 
+def test_a_table_supplies_the_model(tmp_path):
+    (tmp_path / "table.csv").write_text(
+        "bandwidth_mbps,model_name,split_index,system_inference_throughput_imgs_per_s,"
+        "part1_inference_time_s,part2_inference_time_s,network_time_s,"
+        "intermediate_data_size_bytes\n939,slow,1,0.2,40,40,0.01,800000\n"
+    )
+    arguments = ("--policy", "local", "--objective", "throughput", "--table", "table.csv")
+    done = placerd_evaluate(tmp_path, *arguments, "--json")
+    assert 0.05 < json.loads(done.stdout)["results"][0]["fps"] < 0.2
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
