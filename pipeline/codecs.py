@@ -8,17 +8,16 @@ A lossy codec is a permission, not an order: a tensor that it would ruin travels
 
 import math
 import struct
-import threading
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
-import zstandard
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Codec
+from placerd.pipeline.codecs_lossless import Packing, compress, expand
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -54,7 +53,7 @@ class _Entry(Struct, frozen=True, array_like=True):
     dtype: str
     shape: Annotated[tuple[_Count, ...], Meta(max_length=32)]
     form: _Form
-    compressed: bool
+    packing: Packing
     payload_bytes: _Count
 
     @property
@@ -68,15 +67,6 @@ class _Entry(Struct, frozen=True, array_like=True):
         return 2 * math.prod(self.shape) if self.form == "float16" else self.decoded_bytes
 
 
-class _Zstandard(threading.local):
-    """Contexts are costly to make and cannot be shared between threads."""
-
-    def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(level=1)
-        self.decompressor = zstandard.ZstdDecompressor()
-
-
-_zstd = _Zstandard()
 _tables = msgspec.msgpack.Decoder(list[_Entry])
 
 
@@ -88,12 +78,11 @@ def encode(tensors: Tensors, codec: Codec) -> list[memoryview]:
         if array.dtype.name not in DTYPES:
             raise CodecError(f"tensor {name!r} has the type {array.dtype}, which cannot be sent")
         form = _safe_form(array, codec)
-        plain = payload = _pack(array, form)
+        packing: Packing = "plain"
+        payload = _pack(array, form)
         if codec.endswith("zstd"):
-            payload = min(plain, memoryview(_zstd.compressor.compress(plain)), key=len)
-        entries.append(
-            _Entry(name, array.dtype.name, array.shape, form, payload is not plain, len(payload))
-        )
+            packing, payload = compress(payload, _float_bytes(array.dtype.name, form))
+        entries.append(_Entry(name, array.dtype.name, array.shape, form, packing, len(payload)))
         payloads.append(payload)
     table = msgspec.msgpack.encode(entries)
     buffers = []
@@ -112,13 +101,20 @@ def decode(buffer: Buffer, limit_bytes: int) -> Tensors:
         for entry in entries:
             tensors[entry.name] = _unpack(entry, view[offset : offset + entry.payload_bytes])
             offset += _aligned(entry.payload_bytes)
-    except (struct.error, msgspec.DecodeError, zstandard.ZstdError, ValueError) as error:
+    except (struct.error, msgspec.DecodeError, ValueError) as error:
         raise CodecError(f"a frame is damaged: {error}") from error
     return tensors
 
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
+
+
+def _float_bytes(dtype: str, form: _Form) -> int | None:
+    """The size of an element as it travels, if it travels as a float."""
+    if form == "int8" or not dtype.startswith("float"):
+        return None
+    return 2 if form == "float16" else np.dtype(dtype).itemsize
 
 
 def _safe_form(array: Array, codec: Codec) -> _Form:
@@ -195,13 +191,9 @@ def _check_table(entries: list[_Entry], body_bytes: int, limit_bytes: int) -> No
         raise CodecError(f"a frame's tensors take more than the limit of {limit_bytes} bytes")
 
 
-def _unpack(entry: _Entry, payload: Buffer) -> Array:
-    # The decompressor allocates whatever the payload's own header asks for, so check that first.
-    size = zstandard.frame_content_size(payload) if entry.compressed else len(payload)
-    if size != entry.uncompressed_bytes:
-        raise ValueError("a tensor's length does not suit its shape")
-    if entry.compressed:
-        payload = _zstd.decompressor.decompress(payload)
+def _unpack(entry: _Entry, payload: memoryview) -> Array:
+    float_bytes = _float_bytes(entry.dtype, entry.form)
+    payload = expand(entry.packing, payload, entry.uncompressed_bytes, float_bytes)
     if entry.form == "int8":
         array = _dequantise(payload, entry.shape)
     else:

@@ -151,7 +151,7 @@ class ModelGraph:
         results = (self.sizes.bytes(name) for node in graph.node for name in node.output)
         arithmetic = sum(multiplications(node, self.sizes) for node in graph.node)
         return Estimate(
-            memory_bytes=WEIGHT_COPIES * weight_bytes + max(results, default=0),
+            memory_bytes=WEIGHT_COPIES * weight_bytes + 2 * max(results, default=0),
             work=1 + arithmetic + weight_bytes,
         )
 

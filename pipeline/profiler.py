@@ -32,6 +32,8 @@ BATCHES = 5
 BLOCK_RUNS = 3
 # A slow model gives steady figures from fewer runs.
 ENOUGH_S = 2.0
+# Of the free memory; the rest is for the other processes on the board.
+MEMORY_SHARE = 0.8
 
 Transfer = dict[Codec, CodecCost]
 
@@ -109,7 +111,7 @@ class _Bench:
         self.providers = usable_providers(tuple(providers))
         self._graph = graph
         self._threads = threads
-        self._limit_bytes = available_bytes() if limit_bytes is None else limit_bytes
+        self._limit_bytes = limit_bytes or int(MEMORY_SHARE * available_bytes())
         self.oversized = [
             block
             for block, estimate in enumerate(graph.estimates)

@@ -1,19 +1,26 @@
 """Stand-ins for real frames, with which a model is timed before any has arrived."""
 
+import math
+
 import numpy as np
 from PIL import Image, ImageDraw
 
 from placerd.pipeline.codecs import Array, Tensors
 from placerd.pipeline.graph import ModelGraph
+from placerd.pipeline.graph_walk import ModelError
 from placerd.pipeline.messages import Preprocessing
 from placerd.pipeline.picture_geometry import Size
 from placerd.pipeline.pictures import as_tensor, picture_input
+from placerd.pipeline.stages import available_bytes
 
 _DISCS = 3000
 
 
 def made_up_inputs(graph: ModelGraph) -> Tensors:
     """Zeros would compress far better than real activations, and noise worse."""
+    # They are drawn as float64, and copied on the way.
+    if 32 * sum(map(math.prod, graph.input_shapes.values())) > available_bytes():
+        raise ModelError(f"inputs of the shapes {graph.input_shapes} do not fit in memory")
     rng = np.random.default_rng(0)
     if wanted := picture_input(graph):
         picture = as_tensor(_dead_leaves(wanted.size, rng), wanted, Preprocessing())

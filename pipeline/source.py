@@ -24,10 +24,10 @@ from placerd.pipeline.picture_geometry import Size
 from placerd.pipeline.source_frames import (
     Content,
     Frame,
-    Newest,
     SourceError,
     is_camera,
     is_picture_file,
+    newest,
     paced,
     picture_frames,
     shown,
@@ -107,7 +107,7 @@ class Source:
         if self._live:
             frames = thinned(self._read(), settings.max_fps)
             numbered = ((next(self._numbers), frame) for frame in frames)
-            return Newest(numbered, on_drop=lambda: self._send(SourceDropped(1)))
+            return newest(numbered, on_drop=lambda: self._send(SourceDropped(1)))
         passes = itertools.count() if settings.loop else range(1)
         frames = paced((frame for _ in passes for frame in self._read()), settings.max_fps)
         return ((next(self._numbers), frame) for frame in frames)

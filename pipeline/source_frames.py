@@ -12,12 +12,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from PIL import ExifTags, Image
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.codecs import Array
 from placerd.pipeline.picture_geometry import FORMATS
+
+T = TypeVar("T")
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
 MAX_PICTURE_BYTES = 64 << 20
@@ -108,31 +111,31 @@ def thinned(
             yield frame
 
 
-class Newest:
-    """Reads a live stream on a thread of its own, and keeps only the latest unread frame."""
+def newest(frames: Iterable[T], on_drop: Callable[[], None]) -> Iterator[T]:
+    """Read a live stream on a thread of its own, and keep only the latest unread frame."""
+    slot: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+    abandoned = threading.Event()
 
-    def __init__(self, frames: Iterable[tuple[int, Frame]], on_drop: Callable[[], None]) -> None:
-        self._slot: queue.Queue[tuple[int, Frame] | BaseException] = queue.Queue(maxsize=1)
-        self._on_drop = on_drop
-        threading.Thread(target=self._read, args=(frames,), name="reader", daemon=True).start()
-
-    def __iter__(self) -> Iterator[tuple[int, Frame]]:
-        while not isinstance(item := self._slot.get(), BaseException):
-            yield item
-        if not isinstance(item, StopIteration):
-            raise item
-
-    def _read(self, frames: Iterable[tuple[int, Frame]]) -> None:
+    def read() -> None:
         try:
             for frame in frames:
+                if abandoned.is_set():
+                    return
                 with contextlib.suppress(queue.Empty):
-                    self._slot.get_nowait()
-                    self._on_drop()
-                self._slot.put(frame)
+                    slot.get_nowait()
+                    on_drop()
+                slot.put(frame)
+            slot.put(SourceError("the stream ended"))
         except Exception as error:
-            self._slot.put(error)
-        else:
-            self._slot.put(StopIteration())
+            slot.put(error)
+
+    threading.Thread(target=read, name="reader", daemon=True).start()
+    try:
+        while not isinstance(item := slot.get(), Exception):
+            yield item
+        raise item
+    finally:
+        abandoned.set()
 
 
 def _find_pictures(folder: Path) -> Iterator[Path]:

@@ -90,6 +90,21 @@ def test_each_codec_is_smaller_than_its_plainer_kin():
     assert size["int8_zstd"] < size["int8"]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_activations_beat_plain_zstd_and_keep_every_bit(dtype):
+    array = np.random.default_rng(0).normal(size=(1, 7, 33, 33)).clip(min=0).astype(dtype)
+    array.flat[:4] = (-0.0, np.nan, -np.inf, 1e-7)
+    assert round_trip(array, "zstd").tobytes() == array.tobytes()
+    assert len(wire({"x": array}, "zstd")) < 0.95 * len(zstandard.compress(array.tobytes(), 1))
+
+
+def test_normalised_pixels_and_zeros_compress_far_better_than_other_floats():
+    pixels = np.random.default_rng(0).integers(0, 64, (3, 64, 64)).astype(np.float32) / 255 - 0.4
+    assert len(wire({"x": pixels}, "zstd")) < 0.6 * pixels.nbytes
+    assert len(wire({"x": np.zeros_like(pixels)}, "zstd")) < 0.01 * pixels.nbytes
+    assert not round_trip(np.zeros_like(pixels), "zstd").any()
+
+
 def test_compression_never_makes_a_tensor_larger():
     noise = {"x": np.random.default_rng(0).integers(0, 256, 4096, np.uint8)}
     assert wire(noise, "zstd") == wire(noise, "raw")
@@ -118,14 +133,16 @@ def test_objects_are_not_sent():
 @pytest.mark.parametrize(
     ("entry", "complaint"),
     [
-        (["x", "uint8", [1 << 26], "exact", True], "limit"),
-        (["x", "uint8", [1 << 40] * 4, "exact", True], "limit"),
-        (["x", "float64", [1 << 18], "int8", True], "limit"),
-        (["x", "uint8", [16], "exact", True], "does not suit its shape"),
-        (["x", "float32", [1, 1 << 23, 0, 1], "int8", True], "does not suit its shape"),
-        (["x", "object", [2], "exact", False], "type 'object'"),
-        (["x", "int64", [2], "int8", False], "type 'int64'"),
-        (["x", "uint8", [-1], "exact", False], "damaged"),
+        (["x", "uint8", [1 << 26], "exact", "zstd"], "limit"),
+        (["x", "uint8", [1 << 40] * 4, "exact", "zstd"], "limit"),
+        (["x", "float64", [1 << 18], "int8", "zstd"], "limit"),
+        (["x", "uint8", [16], "exact", "zstd"], "does not suit its shape"),
+        (["x", "float32", [1, 1 << 23, 0, 1], "int8", "zstd"], "does not suit its shape"),
+        (["x", "int32", [4], "exact", "sparse"], "only floats"),
+        (["x", "float32", [4], "exact", "sparse"], "damaged"),
+        (["x", "object", [2], "exact", "plain"], "type 'object'"),
+        (["x", "int64", [2], "int8", "plain"], "type 'int64'"),
+        (["x", "uint8", [-1], "exact", "plain"], "damaged"),
     ],
 )
 def test_a_frame_that_would_swell_or_mislead_is_refused_before_anything_is_allocated(

@@ -102,6 +102,14 @@ def test_with_no_room_for_any_block_the_sizes_are_given(graph):
         profile_model(graph, memory_limit_bytes=10)
 
 
+def test_inputs_too_large_for_memory_are_not_made(tmp_path):
+    graph = open_graph(
+        models.tiny_cnn(tmp_path / "cnn.onnx", batch="n"), {"input": (10**9, 3, 32, 32)}
+    )
+    with pytest.raises(ModelError, match="do not fit in memory"):
+        profile_model(graph, memory_limit_bytes=1 << 60)
+
+
 def test_every_split_has_every_codec(graph):
     profile = profile_model(graph, clock_ratio=0.5)
     assert [tuple(costs) for costs in profile.transfers] == [CODECS_BY_PRECISION["int8"]] * 5

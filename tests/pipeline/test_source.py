@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import runpy
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from PIL import Image
 
 from placerd.pipeline.messages import Preprocessing
 from placerd.pipeline.source import Source
-from placerd.pipeline.source_frames import Newest, SourceError, paced, shown, thinned
+from placerd.pipeline.source_frames import SourceError, newest, paced, shown, thinned
 from placerd.pipeline.source_messages import (
     SourceDropped,
     SourceFailed,
@@ -170,18 +171,37 @@ def test_unusable_sources_say_why(worker, tmp_path, monkeypatch):
 
 
 def test_a_live_source_keeps_only_its_newest_frame_and_then_tells_why_it_ended():
-    read_all, drops = threading.Event(), []
+    busy, read_all, drops = threading.Event(), threading.Event(), []
 
     def camera():
-        yield from range(10)
+        yield 0
+        busy.wait()
+        yield from range(1, 10)
         read_all.set()
         raise SourceError("unplugged")
 
-    frames = iter(Newest(camera(), on_drop=lambda: drops.append(1)))
+    frames = newest(camera(), on_drop=lambda: drops.append(1))
+    assert next(frames) == 0
+    busy.set()
     read_all.wait()
-    assert (next(frames), len(drops)) == (9, 9)
+    assert (next(frames), len(drops)) == (9, 8)
     with pytest.raises(SourceError, match="unplugged"):
         next(frames)
+
+
+def test_a_live_source_that_nobody_reads_any_more_lets_go_of_the_camera():
+    released = threading.Event()
+
+    def camera():
+        try:
+            yield from itertools.count()
+        finally:
+            released.set()
+
+    frames = newest(camera(), on_drop=lambda: None)
+    next(frames)
+    frames.close()
+    wait_for(released.is_set)
 
 
 def test_max_fps_thins_a_live_stream_to_that_mean_rate():
