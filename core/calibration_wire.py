@@ -17,6 +17,7 @@ CODECS: tuple[Codec, ...] = get_args(Codec)
 LINK_JUMP = math.log(2.0)
 LINK_SPREAD_MEMORY_S = 20.0
 SLOWEST_LINK_BYTES_PER_S = 100.0
+FASTEST_LINK_BYTES_PER_S = 1e12
 # Nothing times TLS and TCP, so their CPU time at each end is taken to be this share of what zstd
 # needs for as many bytes. That scales with the board, and the learned overlap takes up the rest.
 NETWORK_OVER_ZSTD = 0.4
@@ -44,7 +45,9 @@ class LinkEstimate:
 
 
 def log_rate(link: Link) -> float:
-    return math.log(max(SLOWEST_LINK_BYTES_PER_S, link.bandwidth_bytes_per_s))
+    return math.log(
+        min(max(SLOWEST_LINK_BYTES_PER_S, link.bandwidth_bytes_per_s), FASTEST_LINK_BYTES_PER_S)
+    )
 
 
 class Transfers:

@@ -36,6 +36,7 @@ class NodeModel:
         self.heating = learned.heating
         self.limit_c = board.temperature_limit_c
         self._spec = spec = board.spec
+        self._dynamic_w = spec.power.busy_w - spec.power.idle_w
         self._exponent = learned.timing.exponent
         self._background_load = learned.background_load.value
         self._busy_load = learned.busy_load.value
@@ -55,15 +56,15 @@ class NodeModel:
         return self._level(clocks, self._spec.clock_ratio(clocks))
 
     def heat(self, level: Level, busy_ratio: float) -> float:
-        return level.heat * min(1.0, self._background_load + self._busy_load * busy_ratio)
+        load_ratio = self._background_load + self._busy_load * busy_ratio
+        return level.heat * load_ratio if load_ratio < 1 else level.heat
 
     def power_w(self, heat: float) -> float:
-        power = self._spec.power
-        return power.idle_w + (power.busy_w - power.idle_w) * heat
+        return self._spec.power.idle_w + self._dynamic_w * heat
 
     def busy_w(self, level: Level) -> float:
         """What working adds to the board's draw."""
-        return self.power_w(self.heat(level, 1.0)) - self.power_w(self.heat(level, 0.0))
+        return self._dynamic_w * (self.heat(level, 1.0) - self.heat(level, 0.0))
 
     def allowed_heat(self, horizon_s: float, margin_c: float) -> float:
         if self.heating is None:

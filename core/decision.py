@@ -126,10 +126,12 @@ class Decision:
     def _reward_within(
         self, allowed_heat: Sequence[float], load: Load, levels: Sequence[Level], planned: float
     ) -> float:
-        rows = zip(levels, allowed_heat, self._model.allowed_heat, strict=True)
-        if all(level.heat <= min(first, second) for level, first, second in rows):
-            return planned
-        return self._scorer.reward(self._model.predict(load, levels, allowed_heat))
+        for level, allowed, usual in zip(
+            levels, allowed_heat, self._model.allowed_heat, strict=True
+        ):
+            if level.heat > allowed or level.heat > usual:
+                return self._scorer.reward(self._model.predict(load, levels, allowed_heat))
+        return planned
 
     def _change(self, plan: Plan, mix: Mix) -> float:
         """The relative gain that would make changing to this plan worthwhile."""

@@ -65,6 +65,8 @@ class RouteSearch:
         self._budgets = np.array(
             [-1 if v.board.verdict.shedding else v.memory_budget_bytes for v in self._views]
         )
+        self._whole_bytes = int(self._memory_bytes[-1])
+        self._least_budget_bytes = int(self._budgets.min())
         self._ready = {
             (name, span) for name, view in observation.nodes.items() for span in view.ready_spans
         }
@@ -72,6 +74,7 @@ class RouteSearch:
             self._ready.update((s.node, s.span) for route in plan.routes for s in route.stages)
         self.routes = list(short.routes)
         self._sets = [short]
+        self._tables: dict[object, Floats] = {}
         self._loads: dict[object, Load] = {}
         self._prices = model.price(short)
         self.possible, self.new_sessions = self._judge(short)
@@ -91,6 +94,7 @@ class RouteSearch:
             possible, new_sessions = self._judge(added)
             self.routes += added.routes
             self._sets.append(added)
+            self._tables.clear()
             self._prices = np.hstack((self._prices, self._model.price(added)))
             self.possible = np.concatenate((self.possible, possible))
             self.new_sessions = np.concatenate((self.new_sessions, new_sessions))
@@ -130,7 +134,7 @@ class RouteSearch:
             finder = ChainFinder(self._model, self._cuts, self._split)
             rotations = [peers[first:] + peers[:first] for first in range(len(peers))]
             orders = [order for rotation in rotations for order in (rotation, rotation[::-1])]
-            ahead = itertools.islice(itertools.cycle(orders), turn * rounds % len(orders), None)
+            ahead = itertools.islice(itertools.cycle(orders), turn % len(orders), None)
             occupancy = self._occupancy(conditions)
             lone = finder.cheapest(occupancy.max(axis=0), next(ahead), slowest_part=True)
             self.add(lone)
@@ -201,16 +205,26 @@ class RouteSearch:
         return weigh(conditions.levels, conditions.link_slowdown)
 
     def _programme(self, conditions: Conditions, numbers: Numbers) -> tuple[Floats, Floats]:
-        prices = self._prices.take(numbers, axis=1)
-        costs = self._cost_weights(conditions) @ prices + 1e-12
+        table = self._table(conditions).take(numbers, axis=1)
+        usage, costs = table[:-1], table[-1]
         new_sessions = self.new_sessions[numbers]
-        values = 1 / (1 + costs * (COST_WEIGHT / costs.min()))
-        usage = self._occupancy(conditions) @ prices
+        values = 1 / (1 + costs * (COST_WEIGHT / max(costs.min(), 1e-12)))
         if math.isinf(conditions.rate_fps):
             return values - NEW_SESSION_WEIGHT * new_sessions, usage
-        required = np.full((1, len(numbers)), 1 / conditions.rate_fps)
         values -= COST_WEIGHT * NEW_SESSION_WEIGHT * new_sessions
-        return values, np.concatenate((usage, required))
+        table[-1] = 1 / conditions.rate_fps
+        return values, table
+
+    def _table(self, conditions: Conditions) -> Floats:
+        """By route, its use of each CPU and interface and then its cost."""
+        levels = tuple(level.slowdown for level in conditions.levels)
+        key = (levels, *conditions.allowed_heat, conditions.thrifty, conditions.link_slowdown)
+        if key not in self._tables:
+            weights = np.concatenate(
+                (self._occupancy(conditions), [self._cost_weights(conditions)])
+            )
+            self._tables[key] = weights @ self._prices
+        return self._tables[key]
 
     def _rates(self, conditions: Conditions, numbers: Numbers) -> dict[int, float]:
         amounts = self._solve(conditions, numbers).amounts
@@ -243,6 +257,8 @@ class RouteSearch:
 
     def _crowding(self, mix: Mix) -> Flags | None:
         """If the mix overfills a node: the routes that need more there than its main ones do."""
+        if len(mix) * self._whole_bytes <= self._least_budget_bytes:
+            return None
         held: dict[str, dict[Span, int]] = {}
         nodes = self._model.observation.nodes
         for number in sorted(mix, key=mix.__getitem__, reverse=True):

@@ -1,5 +1,6 @@
 """A small dense simplex solver. SciPy's would take longer to call than a decision may last."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,7 @@ def maximise(values: Floats, usage: Floats) -> Solution:
     tableau = np.zeros((rows + 1, columns + rows + 1))
     np.multiply(usage, scales, out=tableau[:rows, :columns])
     np.multiply(values, scales, out=tableau[rows, :columns])
-    np.fill_diagonal(tableau[:rows, columns:], 1.0)
-    tableau[:rows, -1] = 1.0
+    tableau[:rows, columns:] = _slack_and_limits(rows)
     gains, remaining = tableau[rows, :-1], tableau[:rows, -1]
     basis = list(range(columns, columns + rows))
     for _ in range(PIVOTS_PER_ROW * rows):
@@ -58,3 +58,8 @@ def maximise(values: Floats, usage: Floats) -> Solution:
         if column < columns and amount > TOLERANCE
     }
     return Solution(amounts, -gains[columns:])
+
+
+@functools.cache
+def _slack_and_limits(rows: int) -> Floats:
+    return np.hstack((np.eye(rows), np.ones((rows, 1))))

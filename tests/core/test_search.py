@@ -1,6 +1,7 @@
 """Plan search against brute force, and the promises of the shortlist."""
 
 import itertools
+import math
 import random
 
 import numpy as np
@@ -132,7 +133,7 @@ def test_every_candidate_is_valid_distinct_and_pinned_whatever_changes(seed):
     for _ in range(5):
         fields = {
             "nodes": [awkward_node(rng, block_count) for _ in range(rng.choice((1, 2, 3, 8)))],
-            "mbps": rng.choice((0.0, 1.0, 100.0)),
+            "mbps": rng.choice((0.0, 1.0, 100.0, math.inf)),
             "profile": profile,
             "goal": Goal(
                 objective=rng.choice(("throughput", "latency", "energy")),
