@@ -1,7 +1,8 @@
 """How near the pipeline comes to the hardware's limit, with real `placerd run` processes.
 
-Needs two idle cores and, but for `split`, root. The bare sessions pay for no client, while
-placerd's client runs on the head's own core. Exits with 1 if a target is missed.
+Needs two idle cores and, but for `split` and `alone`, root. The client runs on the head's core.
+Bare sessions have no client, so `alone` and `limit` give each ratio twice: as measured, and with
+the client's CPU time charged to the sessions too. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -17,7 +18,13 @@ import psutil
 from PIL import Image
 
 from benchmarks.pipeline_rivals import Rival, together
-from benchmarks.pipeline_rounds import client_fps, compare, interleave, verdict
+from benchmarks.pipeline_rounds import (
+    client_cpu_s,
+    compare,
+    compare_with_client,
+    interleave,
+    verdict,
+)
 from benchmarks.pipeline_testbed import CORES, PERIOD_S, PICTURES, Testbed, describe
 from placerd.core.plan import Route
 from placerd.pipeline import Client
@@ -72,7 +79,11 @@ def alone(options):
             "one node": lambda: bed.automatic_fps(options.seconds, periods=0.5),
             "one session": lambda: session.fps(options.seconds),
         }
-        yield compare(interleave(contenders, options.rounds), *contenders, target=0.95)
+        rates, client_s = (
+            interleave(contenders, options.rounds),
+            client_cpu_s(bed.head.socket, bed.frames),
+        )
+        yield compare_with_client(rates, *contenders, client_s=client_s, cores=1, target=0.95)
 
 
 def limit(options):
@@ -96,7 +107,9 @@ def _limit(name, enter, rounds, seconds):
     }
     rates = interleave(contenders, rounds)
     print(f"  last plan: {describe(bed.routes())}")
-    yield compare(rates, "two nodes", "two sessions", target=0.85 if "mobile" in name else 0.9)
+    charge = {"client_s": client_cpu_s(bed.head.socket, bed.frames), "cores": 2}
+    target = 0.85 if name == "mobilenet_v2" else 0.9
+    yield compare_with_client(rates, "two nodes", "two sessions", target=target, **charge)
     yield compare(rates, "two nodes", "PyTorch pipeline", target=1.4)
 
 

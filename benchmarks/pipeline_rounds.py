@@ -35,6 +35,15 @@ def client_fps(socket, frames, *, seconds, warm_up_s=0.3):
     return (len(taken_s) - 1) / (taken_s[-1] - taken_s[0])
 
 
+def client_cpu_s(socket, frames, *, count=100):
+    """What one frame costs the client's own process."""
+    with Client(socket, timeout_s=None) as client:
+        started_s = time.process_time()
+        for _ in client.stream(itertools.islice(itertools.cycle(frames), count)):
+            pass
+        return (time.process_time() - started_s) / count
+
+
 def interleave(contenders, rounds):
     """Each contender's rates, by name. Every round runs them all, in a new order."""
     rng, rates = random.Random(0), {name: [] for name in contenders}
@@ -46,14 +55,26 @@ def interleave(contenders, rounds):
     return rates
 
 
-def compare(rates, ours, theirs, *, target):
-    """Print the ratio of two mean rates, with its 95% interval from resampling the rounds."""
+def _ratio(rates, ours, theirs):
+    """Of two mean rates, and as text with its 95% interval from resampling the rounds."""
     above, below = np.array(rates[ours]), np.array(rates[theirs])
     picks = np.random.default_rng(0).integers(len(above), size=(RESAMPLES, len(above)))
     low, high = np.percentile(above[picks].mean(1) / below[picks].mean(1), [2.5, 97.5])
     ratio = above.mean() / below.mean()
-    figure = f"{ours} / {theirs} = {ratio:.2f} ({low:.2f} to {high:.2f}), target {target}"
-    return verdict(figure, ratio >= target)
+    return ratio, f"{ours} / {theirs} = {ratio:.3f} ({low:.3f} to {high:.3f})"
+
+
+def compare(rates, ours, theirs, *, target):
+    ratio, text = _ratio(rates, ours, theirs)
+    return verdict(f"{text}, target {target}", ratio >= target)
+
+
+def compare_with_client(rates, ours, theirs, *, client_s, cores, target):
+    """Compare twice: with a rival that has no client, and with one that pays for ours."""
+    charged = f"{theirs} paying the client's {1000 * client_s:.2f} ms"
+    rates = rates | {charged: [1 / (1 / fps + client_s / cores) for fps in rates[theirs]]}
+    print(f"         {_ratio(rates, ours, theirs)[1]}")
+    return compare(rates, ours, charged, target=target)
 
 
 def verdict(figure, met):

@@ -79,7 +79,7 @@ class Job:
 
     def succeed(self, outputs: Tensors) -> None:
         layout, buffers = wire_arrays.pack(outputs)
-        self.caller.send(Result(self._id, layout), buffers)
+        self.caller.send(Result(self._id, layout), buffers, more=True)
 
     def fail(self, reason: str) -> None:
         self.caller.send(Error(self._id, reason))

@@ -46,7 +46,7 @@ class _Frame:
 
 
 class Session:
-    """One thread may submit while another takes answers; a third, its own, works the socket."""
+    """One thread may submit while another takes answers; a third, its own, reads the socket."""
 
     def __init__(self, path: str, timeout_s: float | None, *, connect_now: bool = False) -> None:
         self._path = path
@@ -76,8 +76,11 @@ class Session:
         header = json.dumps({"type": "frame", "id": frame_id, "arrays": layout}).encode()
         # A copy, because a camera may reuse its buffer before the frame has to be sent again.
         body = b"".join(buffers)  # type: ignore[arg-type]
-        self._add(frame_id, _Frame(header, body, len(body), time.monotonic() + self._timeout_s))
-        self._wake()
+        with self._lock:
+            self._add(frame_id, _Frame(header, body, len(body), time.monotonic() + self._timeout_s))
+            self._write()
+            if self._outbox or not self._socket:
+                self._wake()
 
     def reject(self, reason: str) -> None:
         """Let an error take a frame's turn."""
@@ -160,8 +163,7 @@ class Session:
     def _run(self) -> None:
         try:
             while not self._failure:
-                self._exchange()
-                self._sleep()
+                self._exchange(readable=self._sleep())
         except (WireError, ValueError, LookupError, TypeError) as error:
             self.close(f"cannot use the daemon at {self._path}: {error}")
         finally:
@@ -170,71 +172,86 @@ class Session:
                 for resource in filter(None, (self._socket, self._alarm, self._bell)):
                     resource.close()
 
-    def _sleep(self) -> None:
+    def _sleep(self) -> bool:
+        """Until there is something to do. True if that includes reading."""
         poller = select.poll()
         poller.register(self._alarm, select.POLLIN)
         if self._socket:
             poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
-        ready = poller.poll(RECONNECT_DELAY_MS if self._frames and not self._socket else None)
-        if any(descriptor == self._alarm.fileno() for descriptor, _ in ready):
+        ready = dict(poller.poll(RECONNECT_DELAY_MS if self._frames and not self._socket else None))
+        if ready.pop(self._alarm.fileno(), None):
             self._alarm.recv(4096)
+        return bool(ready)
 
-    def _exchange(self) -> None:
+    def _exchange(self, *, readable: bool) -> None:
+        messages, lost = self._read() if readable else ([], False)
+        with self._lock:
+            for message in messages:
+                self._receive(message)
+            if lost:
+                self._lose_connection()
+            elif not self._socket and self._frames:
+                self._reconnect()
+            self._write()
+            self._offer_room()
+
+    def _reconnect(self) -> None:
         try:
-            if not self._socket and self._frames:
-                self._socket = _connect(self._path)
-                self._delay_reason = "the daemon's worker is not answering"
-            if self._socket:
-                self._read(self._socket)
-                self._write(self._socket)
+            self._socket = _connect(self._path)
         except UnavailableError as error:
             self._delay_reason = str(error)
-        except OSError:
-            self._lose_connection()
+        else:
+            self._delay_reason = "the daemon's worker is not answering"
 
-    def _read(self, connection: socket.socket) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                self._receive(self._inbox.read(connection))
+    def _read(self) -> tuple[list[Message], bool]:
+        """What has arrived, and whether the connection is lost."""
+        assert self._socket
+        messages: list[Message] = []
+        try:
+            while not messages or self._inbox.has_read_ahead:
+                messages.append(self._inbox.read(self._socket))
+        except OSError as error:
+            return messages, not isinstance(error, BlockingIOError)
+        return messages, False
 
-    def _write(self, connection: socket.socket) -> None:
-        # After a broken pipe the next read ends the connection, and first finds the worker's
-        # last words.
-        with contextlib.suppress(BlockingIOError, BrokenPipeError):
-            self._outbox.write(connection)
+    def _write(self) -> None:
+        if not self._socket:
+            return
+        try:
+            self._outbox.write(self._socket)
             while frame := self._next_to_send():
                 self._outbox.put(frame.header, [frame.body])
-                self._outbox.write(connection)
+                self._outbox.write(self._socket)
+        except OSError:
+            # Full or broken. Reading tells which, and first finds the worker's last words.
+            return
 
     def _next_to_send(self) -> _Frame | None:
-        with self._lock:
-            for frame in self._frames.values():
-                if frame.answer is not None:
-                    continue
-                if not frame.sent:
-                    frame.sent = True
-                    return frame
-                if frame.deaths >= SUSPECT_AFTER_DEATHS:
-                    break
+        for frame in self._frames.values():
+            if frame.answer is not None:
+                continue
+            if not frame.sent:
+                frame.sent = True
+                return frame
+            if frame.deaths >= SUSPECT_AFTER_DEATHS:
+                break
         return None
 
     def _receive(self, message: Message) -> None:
-        header = json.loads(message.header)
+        header = json.loads(message.header.decode())
         if header["type"] == "goodbye":
             raise WireError(header["reason"])
-        with self._lock:
-            self._delay_reason = header["reason"] if header["type"] == "delayed" else None
-            frame = self._frames.get(header.get("id"))
-            if frame is None:  # It timed out.
-                return
-            if header["type"] == "started":
-                frame.started = True
-            elif header["type"] == "result":
-                self._answer(frame, wire_arrays.unpack(header["arrays"], message.body))
-                frame.kept_bytes = len(message.body)
-            elif header["type"] == "error":
-                self._answer(frame, FrameError(header["reason"]))
-            self._offer_room()
+        self._delay_reason = header["reason"] if header["type"] == "delayed" else None
+        frame = self._frames.get(header.get("id"))
+        if frame is None:  # It timed out.
+            return
+        if header["type"] == "started":
+            frame.started = True
+        elif header["type"] == "result":
+            self._answer(frame, wire_arrays.unpack(header["arrays"], message.body))
+            frame.kept_bytes = len(message.body)
+        elif header["type"] == "error":
+            self._answer(frame, FrameError(header["reason"]))
 
     def _answer(self, frame: _Frame, answer: Answer) -> None:
         frame.answer, frame.body = answer, b""
@@ -244,13 +261,12 @@ class Session:
         assert self._socket
         self._socket.close()
         self._socket, self._inbox, self._outbox = None, Inbox(), Outbox()
-        with self._lock:
-            for frame in self._frames.values():
-                frame.deaths += frame.started
-                frame.sent = frame.started = False
-                if frame.answer is None and frame.deaths >= GIVE_UP_AFTER_DEATHS:
-                    reason = f"the worker died {frame.deaths} times while running this frame"
-                    self._answer(frame, FrameError(reason))
+        for frame in self._frames.values():
+            frame.deaths += frame.started
+            frame.sent = frame.started = False
+            if frame.answer is None and frame.deaths >= GIVE_UP_AFTER_DEATHS:
+                reason = f"the worker died {frame.deaths} times while running this frame"
+                self._answer(frame, FrameError(reason))
 
 
 def _connect(path: str) -> socket.socket:

@@ -24,7 +24,7 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Connection(Generic[Header]):
-    """Subclasses fill in the `on_` methods, none of which is ever called from inside `send`."""
+    """Subclasses fill in the `on_` methods, which the loop calls."""
 
     def __init__(self, connection: socket.socket, decoder: msgspec.json.Decoder[Any]) -> None:
         self.is_open = True
@@ -45,7 +45,7 @@ class Connection(Generic[Header]):
         """The socket has been read, which completed this many messages."""
 
     def on_drained(self) -> None:
-        """All that had to wait for the socket has been sent."""
+        """Everything has been sent. Unlike the others, this may be called from inside `send`."""
 
     def on_garbage(self, reason: str) -> None:
         self.close(reason)
@@ -61,11 +61,16 @@ class Connection(Generic[Header]):
         *,
         key: object = None,
         first: bool = False,
+        more: bool = False,
     ) -> None:
-        if self.is_open:
-            self._outbox.put(msgspec.json.encode(header), body, key=key, first=first)
-            if not self._blocked:
-                self._write()
+        """With `more`, another message may follow in this turn of the loop and share the write."""
+        if not self.is_open:
+            return
+        self._outbox.put(msgspec.json.encode(header), body, key=key, first=first)
+        if more:
+            self._loop.call_soon(self._flush)
+        else:
+            self._flush()
 
     def withdraw(self, key: object) -> None:
         self._outbox.withdraw(key)
@@ -76,6 +81,8 @@ class Connection(Generic[Header]):
         self._reading = reading
         if reading:
             self._loop.add_reader(self._socket.fileno(), self._read)
+            if self._inbox.has_read_ahead:
+                self._loop.call_soon(self._read)
         else:
             self._loop.remove_reader(self._socket.fileno())
 
@@ -91,11 +98,19 @@ class Connection(Generic[Header]):
         messages = 0
         while self._reading and self._read_one():
             messages += 1
+            # A TLS read takes whole records, so the socket wakes the loop for whatever is left.
+            if not self._inbox.has_read_ahead and not self._tls_pending():
+                break
             if messages == MESSAGES_PER_TURN:
                 self._loop.call_soon(self._read)
                 break
         if self.is_open:
             self.on_read(messages)
+
+    def _tls_pending(self) -> bool:
+        return (
+            self.is_open and isinstance(self._socket, ssl.SSLSocket) and self._socket.pending() > 0
+        )
 
     def _read_one(self) -> bool:
         try:
@@ -114,6 +129,10 @@ class Connection(Generic[Header]):
             return True
         return False
 
+    def _flush(self) -> None:
+        if self.is_open and self._outbox and not self._blocked:
+            self._write()
+
     def _write(self) -> None:
         try:
             self._outbox.write(self._socket)
@@ -127,7 +146,7 @@ class Connection(Generic[Header]):
             if self._blocked:
                 self._blocked = False
                 self._loop.remove_writer(self._socket.fileno())
-                self.on_drained()
+            self.on_drained()
 
 
 async def accept_for_ever(listener_fd: int, on_accepted: Callable[[socket.socket], None]) -> None:

@@ -19,7 +19,7 @@ from placerd.pipeline.lanes import Lane
 from placerd.pipeline.link import PeerLink
 from placerd.pipeline.link_messages import Failed, Refused, Result, Trail, Work
 from placerd.pipeline.router import NO_ROUTE, Router
-from placerd.pipeline.workshop import Workshop, reason_for, run_then
+from placerd.pipeline.workshop import Workshop, reason_for
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Dispatcher:
 
     def pump(self) -> None:
         """Start as many waiting frames as there is room for."""
-        while self._waiting and self._place(self._waiting[0]):
+        while self._waiting and not self._shop.orders.hold and self._place(self._waiting[0]):
             self._waiting.popleft()
         self._shop.tally.note_blocked(bool(self._waiting))
 
@@ -136,8 +136,8 @@ class Dispatcher:
         if lane.home_span:
             self._home_backlog += 1
             self._engine.announce(lane.home_span)
-        executor = self._shop.compute if lane.home_span else self._shop.coder
-        run_then(executor, partial(self._do_home_part, flight), partial(self._go_on, flight))
+        runner = self._shop.compute if lane.home_span else self._shop.coder
+        runner.run(partial(self._do_home_part, flight), partial(self._go_on, flight))
 
     def _do_home_part(self, flight: _Flight) -> Cargo | Packed:
         """For a thread."""

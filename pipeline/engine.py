@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ from placerd.pipeline import pictures
 from placerd.pipeline.cargo import Cargo
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.messages import ModelStatus, Preprocessing, Trying
-from placerd.pipeline.stages import StageCache
+from placerd.pipeline.stages import StageCache, available_bytes
 from placerd.pipeline.workshop import Workshop, reason_for
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,8 @@ class Engine:
             providers=shop.settings.providers,
             spare_bytes=shop.settings.session_cache_bytes,
         )
-        self._wanted: tuple[Span, ...] = ()
+        self._wanted: Sequence[Span] = ()
+        self._making_room = False
         self._failed: dict[Span, str] = {}
         self._tried: set[Span] = set()
         self._builder: asyncio.Task[None] | None = None
@@ -58,6 +59,8 @@ class Engine:
         )
 
     def is_ready(self, span: Span) -> bool:
+        if self._making_room and span not in self._wanted:
+            return False
         return span in self._cache.ready_spans and not self._is_banned(span)
 
     def obstacle(self, span: Span) -> str | None:
@@ -66,9 +69,9 @@ class Engine:
             return f"blocks {span[0]}:{span[1]} keep killing the worker"
         return self._failed.get(span)
 
-    def want(self, spans: Iterable[Span]) -> None:
+    def want(self, spans: Sequence[Span]) -> None:
         """Keep these stages ready, building the missing ones in this order."""
-        self._wanted = tuple(dict.fromkeys(spans))
+        self._wanted = spans
         before = self._cache.ready_spans
         self._cache.keep(self._wanted)
         if self._cache.ready_spans != before:
@@ -110,6 +113,10 @@ class Engine:
             self._on_change()
 
     async def _build(self, span: Span) -> None:
+        if self.graph.memory_bytes(span) > available_bytes():
+            # The cache is about to drop every other stage that it may. Let their frames finish.
+            self._making_room = True
+            await self._shop.compute.drained()
         self._shop.emit(Trying(self.graph.model_id, span))
         self._tried.discard(span)
         try:
@@ -117,4 +124,9 @@ class Engine:
         except (PlacerdError, MemoryError) as error:
             log.warning("%s", reason_for(error))
             self._failed[span] = reason_for(error)
-            asyncio.get_running_loop().call_later(RETRY_FAILED_AFTER_S, self._failed.pop, span)
+            asyncio.get_running_loop().call_later(RETRY_FAILED_AFTER_S, self._forgive, span)
+        self._making_room = False
+
+    def _forgive(self, span: Span) -> None:
+        del self._failed[span]
+        self.want(self._wanted)

@@ -147,6 +147,8 @@ class Head:
     def _reason_for_delay(self) -> str:
         if not self._dispatcher:
             return "the model is still being loaded and timed"
+        if self._shop.orders.hold:
+            return "a node is making room in its memory for the next plan"
         router = self._dispatcher.router
         if router.open_lanes():
             return "every route is full"

@@ -7,14 +7,13 @@ transfer carries on where it was after the link has been lost.
 import asyncio
 import queue
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.link import PeerLink
 from placerd.pipeline.link_messages import Chunk, Offer, Want
 from placerd.pipeline.store import CHUNK_BYTES, ModelStore
-from placerd.pipeline.workshop import reason_for, run_then
+from placerd.pipeline.workshop import Runner, reason_for
 
 # A megabyte under way fills 400 Mbit/s at a round trip of 20 ms.
 CHUNKS_UNDER_WAY = 4
@@ -47,7 +46,7 @@ class Uploads:
     def __init__(self, store: ModelStore, model_id: str) -> None:
         self._store = store
         self._model_id = model_id
-        self._disk = ThreadPoolExecutor(1, "upload")
+        self._disk = Runner("upload")
         self._readers: WeakKeyDictionary[PeerLink, _Reader] = WeakKeyDictionary()
 
     def answer(self, link: PeerLink, want: Want) -> None:
@@ -63,7 +62,7 @@ class Uploads:
         if reader.unanswered + link.unsent_messages > MAX_UNANSWERED_WANTS:
             link.close("it asked for too much of the model at once")
         else:
-            run_then(self._disk, lambda: reader.read(want.offset), send)
+            self._disk.run(lambda: reader.read(want.offset), send)
 
 
 class Download:

@@ -91,8 +91,7 @@ class Router:
         return all(stage.codec in codecs for stage in route.stages if stage.node != self._node)
 
     def _want_stages(self) -> None:
-        spans = [lane.home_span for lane in self._planned if lane.home_span]
-        spans += self._shop.orders.prepare
-        if self._falling_back or self._standby:
-            spans.append(self._whole)
-        self._engine.want(spans)
+        orders = self._shop.orders
+        planned = [lane.home_span for lane in self._planned if lane.home_span]
+        whole = [self._whole] if self._falling_back or self._standby else []
+        self._engine.want(orders.prepare if orders.hold else [*planned, *orders.prepare, *whole])

@@ -25,7 +25,7 @@ from placerd.pipeline.link_messages import (
 from placerd.pipeline.messages import ModelStatus, Timing
 from placerd.pipeline.model_transfer import Download
 from placerd.pipeline.wire import MAX_BODY_BYTES
-from placerd.pipeline.workshop import Workshop, reason_for, run_then
+from placerd.pipeline.workshop import Workshop, reason_for
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Server:
         self._queued_bytes += len(body)
         engine.announce(work.stages[work.position].span)
         compute = partial(_compute, engine, head, work, body)
-        run_then(self._shop.compute, compute, partial(self._pass_on, head, work, len(body)))
+        self._shop.compute.run(compute, partial(self._pass_on, head, work, len(body)))
 
     def _reason_to_refuse(self, link: PeerLink, work: Work, size_bytes: int) -> str | None:
         orders, node = self._shop.orders, self._shop.settings.node

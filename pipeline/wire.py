@@ -21,7 +21,7 @@ PREFIX = struct.Struct("<4sIII")  # Magic, version, header bytes, body bytes.
 MAX_HEADER_BYTES = 1 << 20
 # Ten 4K pictures as uint8, or two as float32.
 MAX_BODY_BYTES = 256 << 20
-# Up to one TLS record, copying pieces together costs less than sending them apart.
+# Up to one TLS record, copying pieces costs less than a system call for each.
 JOIN_BELOW_BYTES = 16 << 10
 
 Buffer = bytes | bytearray | memoryview | np.ndarray[Any, Any]
@@ -51,13 +51,20 @@ def _view(buffer: Buffer) -> memoryview:
 
 
 class Inbox:
-    """Assembles messages from a non-blocking socket, reading each body straight into place."""
+    """Assembles messages from a non-blocking socket, reading large bodies straight into place."""
 
     def __init__(self) -> None:
         self._prefix = memoryview(bytearray(PREFIX.size))
         self._header = self._body = memoryview(b"")
         self._unfilled = deque([self._prefix])
+        self._staging = memoryview(bytearray(JOIN_BELOW_BYTES))
+        self._staged = self._staging[:0]
         self.mid_message = False
+
+    @property
+    def has_read_ahead(self) -> bool:
+        """If so, call `read` again without waiting for the socket."""
+        return bool(self._staged)
 
     def read(self, connection: socket.socket) -> Message:
         """The next message. If the socket would block, call again later: nothing is lost."""
@@ -74,7 +81,11 @@ class Inbox:
     def _fill(self, connection: socket.socket) -> None:
         while self._unfilled:
             view = self._unfilled[0]
-            count = connection.recv_into(view)
+            if not self._staged and len(view) < JOIN_BELOW_BYTES:
+                self._staged = self._staging[: connection.recv_into(self._staging)]
+                count = self._unstage(view)
+            else:
+                count = self._unstage(view) if self._staged else connection.recv_into(view)
             if not count:
                 raise ConnectionResetError("the connection was closed")
             self.mid_message = True
@@ -82,6 +93,11 @@ class Inbox:
                 self._unfilled[0] = view[count:]
             else:
                 self._unfilled.popleft()
+
+    def _unstage(self, view: memoryview) -> int:
+        count = min(len(view), len(self._staged))
+        view[:count], self._staged = self._staged[:count], self._staged[count:]
+        return count
 
     def _allocate(self) -> None:
         magic, version, header_bytes, body_bytes = PREFIX.unpack(self._prefix)
@@ -130,10 +146,17 @@ class Outbox:
         """Send everything. If the socket would block, call again later."""
         while self._sending or self._queued:
             if not self._sending:
-                self._sending.extend(self._queued.popleft()[1])
+                self._sending.extend(self._take_next())
             view = self._sending[0]
             count = connection.send(view)
             if count < len(view):
                 self._sending[0] = view[count:]
             else:
                 self._sending.popleft()
+
+    def _take_next(self) -> list[memoryview]:
+        """The next message, joined to small ones behind it, so that the reader wakes only once."""
+        pieces = self._queued.popleft()[1]
+        while self._queued and sum(map(len, pieces + self._queued[0][1])) <= JOIN_BELOW_BYTES:
+            pieces = [memoryview(b"".join(pieces + self._queued.popleft()[1]))]
+        return pieces

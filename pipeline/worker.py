@@ -129,8 +129,17 @@ def _on_loop_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) ->
     _die(context.get("exception") or context["message"])
 
 
+def _watched_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    """A task whose failure is fatal at once, although nothing awaits it."""
+    task = asyncio.Task(work, loop=loop, **options)
+    task.add_done_callback(lambda done: done.cancelled() or done.result())
+    return task
+
+
 async def _serve(channel: Channel) -> None:
-    asyncio.get_running_loop().set_exception_handler(_on_loop_error)
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(_on_loop_error)
+    loop.set_task_factory(_watched_task)
     try:
         worker = Worker(channel.receive(WorkerSettings), channel)
         gc.freeze()  # Or each full collection walks every imported module, while frames wait.

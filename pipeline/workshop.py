@@ -1,10 +1,12 @@
 """What a worker's parts share: settings, threads, the store, and the line to control."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from placerd.pipeline.messages import Orders, WorkerEvent, WorkerSettings
 from placerd.pipeline.network import Network
@@ -12,6 +14,36 @@ from placerd.pipeline.store import ModelStore
 from placerd.pipeline.tally import Tally
 
 T = TypeVar("T")
+
+
+class Runner:
+    """A thread for the frames' path, where an executor's futures would show in the frame rate."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], None]]] = SimpleQueue()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def run(self, work: Callable[[], T], then: Callable[[T | Exception], None]) -> None:
+        """Run `work` on the thread, and `then` back on the loop, with its result or its error."""
+        self._jobs.put((work, then))
+
+    async def drained(self) -> None:
+        """Wait for all that has been handed over so far."""
+        done = asyncio.Event()
+        self.run(lambda: None, lambda _: done.set())
+        await done.wait()
+
+    def _serve(self) -> None:
+        while True:
+            self._run_one(*self._jobs.get())
+
+    def _run_one(self, work: Callable[[], object], then: Callable[[object], None]) -> None:
+        try:
+            outcome = work()
+        except Exception as error:
+            outcome = error
+        self._loop.call_soon_threadsafe(then, outcome)
 
 
 class Workshop:
@@ -33,9 +65,9 @@ class Workshop:
         self.tally = Tally()
         self.store = ModelStore(Path(settings.state_dir) / "models", settings.model_cache_bytes)
         # One frame at a time: ONNX Runtime spreads each over all the cores that it was given.
-        self.compute = ThreadPoolExecutor(1, "compute")
+        self.compute = Runner("compute")
         # Frames that leave whole are encoded here, so as not to queue behind those that stay.
-        self.coder = ThreadPoolExecutor(1, "coder")
+        self.coder = Runner("coder")
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loads = 0
 
@@ -48,22 +80,6 @@ class Workshop:
         finally:
             self._loads -= 1
             self.network.set_busy(self._loads > 0)
-
-
-def run_then(
-    executor: ThreadPoolExecutor, work: Callable[[], T], then: Callable[[T | Exception], None]
-) -> None:
-    """Run `work` on a thread, and `then` back on the loop, with its result or its error."""
-    loop = asyncio.get_running_loop()
-
-    def run() -> None:
-        try:
-            outcome: T | Exception = work()
-        except Exception as error:
-            outcome = error
-        loop.call_soon_threadsafe(then, outcome)
-
-    executor.submit(run)
 
 
 def reason_for(error: Exception) -> str:

@@ -167,16 +167,17 @@ def test_an_abandoned_stream_leaves_no_thread(client):
     wait_for(lambda: set(threading.enumerate()) <= before)
 
 
-def test_a_timeout_says_why_and_its_late_result_answers_no_other_frame(node, expected):
+@pytest.mark.parametrize(("order", "why"), [("shedding", "solo is too hot"), ("hold", ".*memory")])
+def test_a_timeout_says_why_and_its_late_result_answers_no_other_frame(node, expected, order, why):
     wait_for(lambda: node.report.own)
     with node.client(timeout_s=2) as client:
-        node.order(shedding=True)
+        node.order(**{order: True})
         node.settle()
         try:
-            with pytest.raises(FrameTimeoutError, match="within 2 s: solo is too hot"):
+            with pytest.raises(FrameTimeoutError, match=f"within 2 s: {why}"):
                 client.infer(FRAMES[0])
         finally:
-            node.order(shedding=False)
+            node.order(**{order: False})
         assert_same_outputs(client.infer(FRAMES[1]), expected[1])
 
 

@@ -71,7 +71,7 @@ def test_messages_survive_any_fragmentation(sent, step):
 def test_a_message_can_jump_the_queue_or_be_withdrawn_until_it_has_begun():
     outbox, connection = Outbox(), Trickle()
     for name in (b"begun", b"withdrawn", b"last"):
-        outbox.put(name, key=name)
+        outbox.put(name, [bytes(wire.JOIN_BELOW_BYTES)], key=name)
     with pytest.raises(BlockingIOError):
         outbox.write(connection)
     outbox.withdraw(b"begun")

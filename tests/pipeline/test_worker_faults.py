@@ -1,15 +1,18 @@
 """Real worker processes, while peers die, freeze, refuse or are cut off."""
 
 import contextlib
+import json
 import socket
 import ssl
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from placerd.core.plan import Route, Stage
 from placerd.demo.relay import Relay
 from placerd.pipeline import network, tls, wire
+from placerd.pipeline.link_messages import Hello, Ping
 from placerd.pipeline.messages import Address, Service
 from tests.support.load import Load
 from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
@@ -179,6 +182,26 @@ def test_a_peer_of_another_protocol_version_is_named(bench):
         ):
             connection.sendall(wire.PREFIX.pack(wire.MAGIC, 2, 2, 0))
             wait_for(lambda: "version 2" in bench.head.report.link_errors.get("future", ""))
+
+
+def test_a_peer_that_said_it_is_loading_keeps_its_link_through_a_silence(bench):
+    context = tls.make_context(KEY, "default", server=True, aes=True)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        addresses = bench.head.orders.addresses | {"loading": Address(*listener.getsockname())}
+        with (
+            ordered(bench.head, addresses=addresses),
+            context.wrap_socket(listener.accept()[0], server_side=True) as connection,
+        ):
+            inbox, outbox = wire.Inbox(), wire.Outbox()
+            _, ping = (json.loads(inbox.read(connection).header) for _ in range(2))
+            for message in (Hello("loading"), Ping(0, ping["sent_s"], busy=True, bytes_per_s=1e6)):
+                outbox.put(msgspec.json.encode(message))
+            outbox.write(connection)
+            wait_for(lambda: bench.head.link_to("loading"))
+            with bench.b.frozen():  # Silent for less long, but with no excuse.
+                wait_for(lambda: not bench.head.link_to("b"))
+                assert bench.head.link_to("loading")
+    wait_for(lambda: bench.head.link_to("b"))
 
 
 def is_hung_up_on(connection):

@@ -1,0 +1,56 @@
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from placerd.pipeline import engine, stages
+from placerd.pipeline.engine import Engine
+from placerd.pipeline.messages import Orders, Preprocessing, WorkerSettings
+from placerd.pipeline.network import Network
+from placerd.pipeline.workshop import Workshop
+from tests.support.models import tiny_cnn
+
+OLD, NEW, WHOLE = (0, 3), (1, 4), (0, 4)
+
+
+def make_engine(folder: Path, orders):
+    settings = WorkerSettings(node="node", state_dir=str(folder), threads=1)
+    network = Network(settings, on_change=print, on_payload=print)
+    shop = Workshop(settings, network, emit=lambda _event: None, report_soon=lambda: None)
+    graph = shop.store.open(shop.store.add(tiny_cnn(folder / "tiny.onnx")))
+    shop.orders = orders(graph)
+    return Engine(graph, Preprocessing(), shop)
+
+
+async def ready_after_wanting(made, *spans):
+    made.want(spans)
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+    return set(made.status.ready_spans)
+
+
+@pytest.mark.parametrize(("stages_that_fit", "ready"), [(9, {OLD, NEW}), (1.1, {NEW})])
+def test_an_old_stage_gives_way_to_a_new_one_only_if_memory_is_short(
+    tmp_path, monkeypatch, stages_that_fit, ready
+):
+    async def scenario():
+        made = make_engine(tmp_path, lambda _graph: Orders())
+        total_bytes = stages_that_fit * made.graph.memory_bytes(WHOLE)
+        for module in (engine, stages):
+            monkeypatch.setattr(
+                module, "available_bytes", lambda: total_bytes - made.status.session_bytes
+            )
+        assert await ready_after_wanting(made, OLD) == {OLD}
+        assert await ready_after_wanting(made, NEW) == ready
+        assert made.is_ready(OLD) == (OLD in ready)
+
+    asyncio.run(scenario())
+
+
+def test_a_banned_stage_is_not_built_and_an_impossible_one_is_reported(tmp_path):
+    async def scenario():
+        made = make_engine(tmp_path, lambda graph: Orders(banned={graph.model_id: (OLD,)}))
+        assert await ready_after_wanting(made, OLD, (2, 99), NEW) == {NEW}
+        assert made.status.failed_spans == ((2, 99),)
+        assert "killing the worker" in made.obstacle(OLD)
+
+    asyncio.run(scenario())
