@@ -34,7 +34,7 @@ class SourceOrders(Struct, frozen=True, kw_only=True):
     """`ModelProfile.picture_size`."""
 
 
-class SourceResult(Struct, frozen=True, kw_only=True, tag=True):
+class SourceResult(Struct, frozen=True, kw_only=True, tag="result"):
     """One frame's outcome. Its fields, as JSON, are the payload of the `result` topic."""
 
     version: int = RESULT_VERSION
