@@ -6,6 +6,7 @@ docs/two-pis.md gives the procedure. Both ways run the same frames, flat out.
 import argparse
 import contextlib
 import itertools
+import os
 import sys
 import tempfile
 import time
@@ -13,14 +14,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import onnxruntime
-
 from placerd.controllers.board import Board
 from placerd.core.errors import PlacerdError
 from placerd.daemon.config import Config
 from placerd.daemon.config_file import load_config
 from placerd.daemon.control_socket import request
-from placerd.demo.workload import prepare_workload
 from placerd.pipeline import Client
 
 LOOK_PERIOD_S = 1.0
@@ -40,6 +38,8 @@ class Way(NamedTuple):
 @contextlib.contextmanager
 def under_ondemand(config: Config, model: Path, frames: Iterator[dict]) -> Iterator[Way]:
     """One plain session with ONNX Runtime's defaults. It refuses to run beside the service."""
+    import onnxruntime
+
     session = onnxruntime.InferenceSession(model)
     with Board(
         root=config.hardware.root,
@@ -97,6 +97,10 @@ def report(results_s: list[float], looks: list[Look], seconds: float) -> Iterato
 
 
 def main() -> None:
+    # This must come before ONNX Runtime's import.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    from placerd.demo.workload import prepare_workload
+
     ways = {"ondemand": under_ondemand, "placerd": through_placerd}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("way", choices=ways)

@@ -136,13 +136,13 @@ def _why(status: Status) -> Iterator[RenderableType]:
     if predicted := status.plan.predicted:
         yield _text(_HELD_BACK_BY[predicted.bottleneck], "bold")
     table = _table("plan", "routes", "MHz", "fps", "ms", "W", "°C", "held by")
-    table.caption = "Predictions. MHz as asked for, by node; °C of the hottest."
     table.add_row("now", *_plan_cells(status.plan), style="bold")
     if status.pending_plan:
         table.add_row("next", *_plan_cells(status.pending_plan))
     for rank, plan in enumerate(_distinct(status.plan, status.runners_up), start=2):
         table.add_row(f"#{rank}", *_plan_cells(plan))
     yield table
+    yield _text("These are predictions: W of all nodes, °C of the hottest.", "dim")
 
 
 def _distinct(current: PlanStatus, runners_up: Iterable[PlanStatus]) -> Iterator[PlanStatus]:

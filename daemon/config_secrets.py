@@ -1,6 +1,7 @@
 """The cluster key and the broker's password. They are read when needed and kept out of `Config`."""
 
 import codecs
+import errno
 import os
 import re
 from pathlib import Path
@@ -57,7 +58,8 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             data = file.read(_MAX_SECRET_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        fix = "; it is for the daemon's user, so try sudo" if error.errno == errno.EACCES else ""
+        raise ConfigError(f"cannot read {path}: {error.strerror}{fix}") from None
     if len(data) > _MAX_SECRET_BYTES:
         raise ConfigError(f"{path} is over 64 kB, too large for a key or a password")
     return data

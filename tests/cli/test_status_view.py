@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from typing import get_args
 
 import pytest
@@ -56,6 +58,13 @@ def test_a_node_with_nothing_to_report_and_a_plan_with_no_prediction_still_draw(
     assert "No node can run the model now." in shown(head_status(plan=plan_status()))
     unpredicted = replace(plan_status(Route.whole("porch", 14)), predicted=None)
     assert "now porch[0:14] porch 1400" in shown(head_status(plan=unpredicted))
+
+
+def test_showing_the_status_loads_no_heavy_library():
+    modules = "placerd.cli.status_view, placerd.daemon.config_file, placerd.daemon.control_socket"
+    script = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert not {"numpy", "onnx", "onnxruntime", "torch", "cryptography"} & set(loaded)
 
 
 def test_text_from_outside_is_neither_markup_nor_control_codes():
