@@ -20,6 +20,8 @@ MOST_CANDIDATES = 15
 RECLOCK_COST = 0.002
 RESHARE_COST = 0.012
 REROUTE_COST = 0.006
+# A route over several peers has many sessions to build, and counts on links that are only guessed.
+CHAIN_COST = 0.05
 # A clock that is too hot, and held down only by the guard, overshoots each time the guard lets go.
 LEANING_COST = 0.01
 
@@ -142,6 +144,9 @@ class Decision:
             cost += RECLOCK_COST
         if mix != self._incumbent_mix:
             cost += RESHARE_COST
+        added = mix.keys() - self._incumbent_mix.keys()
+        if any(map(self._search.is_chain, added)):
+            cost += CHAIN_COST
         if any(self._search.new_sessions[number] for number in mix):
             return cost + self._switch_cost
-        return cost + (REROUTE_COST if mix.keys() - self._incumbent_mix.keys() else 0.0)
+        return cost + (REROUTE_COST if added else 0.0)

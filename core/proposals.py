@@ -44,6 +44,8 @@ class Proposer:
         if current:
             yield from self._searches("retuned", search.only(current))
         yield from self._searches("best", None)
+        if len(self._model.nodes) > 2:
+            yield from self._searches("short", search.only(range(search.short_count)))
         yield self.clocked("one_route", search.best_route(conditions))
         ready = search.new_sessions == 0
         if (ready & search.possible).sum() > len(current):

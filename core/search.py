@@ -73,6 +73,8 @@ class RouteSearch:
         for plan in filter(None, (observation.plan, observation.pending)):
             self._ready.update((s.node, s.span) for route in plan.routes for s in route.stages)
         self.routes = list(short.routes)
+        self.short_count = len(short)
+        """The routes with at most one peer come first."""
         self._sets = [short]
         self._tables: dict[object, Floats] = {}
         self._loads: dict[object, Load] = {}
@@ -121,6 +123,11 @@ class RouteSearch:
             column = self._prices.take(list(mix), axis=1) @ list(mix.values())
             self._loads[key] = self._model.load(column)
         return self._loads[key]
+
+    def is_chain(self, number: int) -> bool:
+        """Whether the route crosses more than one peer."""
+        stages = self.routes[number]
+        return len(stages) - (stages[0].node == self._model.observation.head) > 1
 
     def only(self, numbers: Iterable[int]) -> Flags:
         chosen = np.zeros(len(self.routes), dtype=bool)
