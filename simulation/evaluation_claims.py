@@ -43,7 +43,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     ratio: Estimate
     target_met_ratios: tuple[float | None, float | None]
     """The DQN's and the rival's."""
-    holds: bool
+    holds: bool | None
+    """None if it takes an interval, and there was only one seed."""
 
 
 def check_claims(trials: Sequence[Trial]) -> Iterator[Finding]:
@@ -54,7 +55,7 @@ def check_claims(trials: Sequence[Trial]) -> Iterator[Finding]:
         if not ours or not theirs:
             continue
         ratio, met = merit_ratio(ours, theirs), (met_ratio(ours), met_ratio(theirs))
-        reached = (ratio.low or 0.0) if claim.clearly else ratio.mean
+        reached = ratio.low if claim.clearly else ratio.mean
         misses_more = claim.no_more_misses and (met[0] or 0.0) < (met[1] or 0.0)
         yield Finding(
             objective=claim.objective,
@@ -62,5 +63,5 @@ def check_claims(trials: Sequence[Trial]) -> Iterator[Finding]:
             needs=claim.text,
             ratio=ratio,
             target_met_ratios=met,
-            holds=reached >= claim.at_least and not misses_more,
+            holds=None if reached is None else reached >= claim.at_least and not misses_more,
         )

@@ -98,8 +98,8 @@ def _result_row(result: Result) -> tuple[str, ...]:
     )
 
 
-def _yes_or_no(holds: bool) -> str:
-    return "yes" if holds else "NO"
+def _yes_or_no(holds: bool | None) -> str:
+    return {True: "yes", False: "NO", None: "needs 2 seeds"}[holds]
 
 
 def _markdown(table: Table) -> str:

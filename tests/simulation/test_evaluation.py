@@ -163,12 +163,13 @@ def test_an_interval_follows_students_t():
         (trials("planner", [9.8, 9.8, 9.8]), False),
         (trials("random", [11, 11.1, 10.9]), True),
         (trials("random", [9, 11, 14]), False),
+        (trials("random", [14]), None),
         (trials("fixed", [12, 12, 12], met_ratio=0.8), True),
         (trials("fixed", [12, 12, 12], met_ratio=1.0), False),
     ],
 )
 def test_a_claim_holds_only_if_the_runs_bear_it_out(rival, holds):
-    (finding,) = check_claims(trials("dqn", [10, 10, 10], met_ratio=0.9) + rival)
+    (finding,) = check_claims(trials("dqn", [10] * len(rival), met_ratio=0.9) + rival)
     assert finding.holds == holds
 
 
