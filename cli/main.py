@@ -1,12 +1,13 @@
 """The entry point. Subcommands import their libraries when they run, so `--help` is quick."""
 
 import importlib
+import os
 import sys
 
 import click
 
 from placerd.core.errors import ConfigError, PlacerdError
-from placerd.core.logs import log_to_stderr, printable
+from placerd.core.logs import journal_prefix, log_to_stderr, printable
 
 # EX_CONFIG in sysexits.h. The unit tells systemd not to restart after it.
 EXIT_BAD_CONFIG = 78
@@ -51,9 +52,11 @@ def placerd() -> None:
 
 
 def main() -> None:
+    # ONNX Runtime's wheels otherwise store a device id and report usage. Children inherit this.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         placerd(prog_name="placerd")
     except (PlacerdError, OSError) as error:
-        message = "\n".join(map(printable, str(error).splitlines()))
-        click.echo(f"placerd: {message}", err=True)
+        for line in f"placerd: {error}".splitlines():
+            click.echo(journal_prefix("ERROR") + printable(line), err=True)
         sys.exit(EXIT_BAD_CONFIG if isinstance(error, ConfigError) else 1)

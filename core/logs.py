@@ -11,29 +11,27 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-class _Formatter(logging.Formatter):
-    def __init__(self, *, journal: bool) -> None:
-        super().__init__()
-        self._journal = journal
+def journal_prefix(level: str) -> str:
+    """What gives a line its priority if stderr leads to journald, and otherwise nothing."""
+    stderr = os.fstat(2)
+    if os.environ.get("JOURNAL_STREAM") != f"{stderr.st_dev}:{stderr.st_ino}":
+        return ""
+    return f"<{_JOURNAL_PRIORITIES.get(level, 6)}>"
 
+
+class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        lines = [printable(record.getMessage())]
+        lines = [record.getMessage()]
         if record.exc_info:
-            lines += map(printable, self.formatException(record.exc_info).splitlines())
-        if self._journal:
-            prefix = f"<{_JOURNAL_PRIORITIES.get(record.levelname, 6)}>"
-        else:
-            prefix = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower()}: "
-        return "\n".join(prefix + line for line in lines)
+            lines += self.formatException(record.exc_info).splitlines()
+        stamp = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower()}: "
+        prefix = journal_prefix(record.levelname) or stamp
+        return "\n".join(prefix + printable(line) for line in lines)
 
 
 def log_to_stderr(level: str = "INFO") -> None:
-    """Send placerd's log to stderr, with journald's priorities if that is where it leads."""
-    stderr = os.fstat(2)
     handler = logging.StreamHandler()
-    handler.setFormatter(
-        _Formatter(journal=os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}")
-    )
+    handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     set_level(level)
 
