@@ -85,8 +85,11 @@ class Node:
     def _orders(self, worker: WorkerHandle, board: BoardState, now_s: float) -> Orders:
         goal, terms = self.settings.goal, self.survey.terms
         rollout = self.head.rollout if self.head else None
+        routes = rollout.active.routes if rollout and rollout.active else None
+        if not routes and board.verdict.shedding:
+            routes = None  # Heat passes, so frames wait for it where they would fail for memory.
         return Orders(
-            routes=rollout.active.routes if rollout and rollout.active else None,
+            routes=routes,
             hold=bool(rollout and rollout.cramped),
             prepare=rollout.spans_on(self.name) if rollout else (),
             leased=tuple(sorted(self.survey.followers)),

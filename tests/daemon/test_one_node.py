@@ -54,6 +54,17 @@ def test_the_guard_overrules_a_pin_and_a_pause(cluster):
     assert limits_khz(node.root)["policy0"][1] == 600_000
 
 
+def test_frames_wait_while_a_lone_head_cools_down(cluster, model):
+    node = cluster.node("a", pipeline={"model": model}, mqtt=NO_BROKER)
+    node.wait_until(lambda status: status["plan"])
+    with Load(node.socket, model, frames_per_s=50) as load:
+        set_temperature(node.root, 85)
+        node.wait_until(lambda status: "no_route" in problem_codes(status))
+        node.wait_until(lambda status: status["frames"]["fps"] == 0)
+        set_temperature(node.root, 60)
+        load.wait_for_more()
+
+
 def test_a_dry_run_plans_and_writes_no_clock(cluster, model):
     head = cluster.node("a", pipeline={"model": model}, arguments=["--dry-run"])
     peer = cluster.node("b")
