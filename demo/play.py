@@ -1,6 +1,9 @@
 """Runs the demo from start to end."""
 
 import contextlib
+import os
+import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -63,13 +66,15 @@ def play(
         with running_cluster(folder, story, model, options.metrics_port) as cluster:
             _wait_for_peer(cluster)
             cluster.stage(story.chapter_at(0))
-            say(f"To look inside: placerd status --watch -c {cluster.head.config_path}")
+            program = "placerd" if shutil.which("placerd") else sys.argv[0]
+            say(f"Look inside: {program} status --watch -c {cluster.head.config_path}")
             with feeder.feeding(cluster.head.frame_socket):
                 _wait_for_first_choice(cluster)
                 interruption.defer()
                 with screen as show:
                     _tell(cluster, feeder, record, show, interruption)
-        return summarise(record, feeder, workload.notices, completed=not interruption.asked)
+        notices = [*workload.notices, *_crowding()]
+        return summarise(record, feeder, notices, completed=not interruption.asked)
 
 
 def _tell(
@@ -121,11 +126,14 @@ def _wait_for_peer(cluster: Cluster) -> None:
 
 
 def _wait_for_first_choice(cluster: Cluster) -> None:
-    """The plan from before the peer joined was no choice, so the story must not start on it."""
+    """The story must not start on a plan from before the peer joined or the link slowed."""
 
     def shared(status: Status) -> bool:
         routes = status.plan.routes if status.plan else ()
-        return any(stage.node == PEER for route in routes for stage in route.stages)
+        measured_mbps = max((peer.bandwidth_mbps or 0 for peer in status.peers), default=0)
+        return measured_mbps < 2 * cluster.relay.rate_mbps and any(
+            stage.node == PEER for route in routes for stage in route.stages
+        )
 
     _wait_until(cluster, shared, PEER_GETS_WORK_WITHIN_S)
 
@@ -137,6 +145,12 @@ def _wait_until(cluster: Cluster, condition: Callable[[Status], bool], timeout_s
             return True
         time.sleep(POLL_S / 2)
     return False
+
+
+def _crowding() -> Iterator[str]:
+    load, cores = os.getloadavg()[0], len(os.sched_getaffinity(0))
+    if load > cores + 1:
+        yield f"This machine was busy (load {load:.0f} on {cores} cores), so the rates say little."
 
 
 @contextlib.contextmanager

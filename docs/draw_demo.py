@@ -28,6 +28,7 @@ def main():
     # A picture on a page may not fetch fonts, so name one that readers have.
     svg = re.sub(r"@font-face \{.*?\}\s*", "", svg, flags=re.DOTALL)
     svg = svg.replace("Fira Code,", '"DejaVu Sans Mono", Menlo, Consolas,')
+    svg = svg.replace("<text ", '<text xml:space="preserve" ')
     Path(__file__).with_name("demo.svg").write_text(svg, encoding="utf-8")
 
 
