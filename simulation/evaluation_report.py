@@ -54,12 +54,12 @@ def tables(report: Report) -> Iterator[Table]:
         rows = [_result_row(result) for result in report.results if result.objective == objective]
         yield Table(f"{objective} ({report.source})", header, rows)
     if report.claims:
-        header = ("objective", "rival", "dqn ÷ rival", "needs", "holds")
+        columns = ("objective", "rival", "dqn ÷ rival", "needs", "holds")
         rows = [
             (claim.objective, claim.rival, str(claim.ratio), claim.needs, _yes_or_no(claim.holds))
             for claim in report.claims
         ]
-        yield Table("does the DQN earn its place? (simulated)", header, rows)
+        yield Table("does the DQN earn its place? (simulated)", columns, rows)
 
 
 def write_report(folder: Path, report: Report, trials: Sequence[Trial]) -> None:
