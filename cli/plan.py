@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from placerd.cli.options import json_option, needs_extra, print_json
-from placerd.cli.profile import _named_shapes
+from placerd.cli.shapes import named_shapes
 
 if TYPE_CHECKING:
     from placerd.core.plan import Precision
@@ -55,7 +55,7 @@ def _positive(_context: click.Context, _option: click.Parameter, value: float) -
     "--input-shape",
     "input_shapes",
     multiple=True,
-    callback=_named_shapes,
+    callback=named_shapes,
     metavar="NAME=SHAPE",
     help="As for `placerd profile`.",
 )
