@@ -13,18 +13,17 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from placerd.core.plan import CODECS_BY_PRECISION, Codec, Span
-from placerd.core.profile import Block, CodecCost, ModelProfile
-from placerd.pipeline import codecs, profiler_cache
+from placerd.core.plan import Span
+from placerd.core.profile import Block, ModelProfile
+from placerd.pipeline import profiler_cache
 from placerd.pipeline.codecs import Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.graph_walk import ModelError
 from placerd.pipeline.messages import Preprocessing
 from placerd.pipeline.pictures import picture_input, preprocess
 from placerd.pipeline.profiler_inputs import made_up_inputs, made_up_tensor
+from placerd.pipeline.profiler_transfers import CodecMeter, resized, total_bytes
 from placerd.pipeline.stages import CPU_ONLY, StageSession, available_bytes, usable_providers
-
-ALL_CODECS = CODECS_BY_PRECISION["int8"]
 
 # Long enough to span several periods of a CPU quota or of the scheduler.
 BATCH_S = 0.1
@@ -34,8 +33,6 @@ BLOCK_RUNS = 3
 ENOUGH_S = 2.0
 # Of the free memory; the rest is for the other processes on the board.
 MEMORY_SHARE = 0.8
-
-Transfer = dict[Codec, CodecCost]
 
 
 def profile_model(
@@ -90,15 +87,14 @@ def remeasure_transfers(
     Codec times are scaled with the sizes, so they stay on the profile's clock.
     """
     bench = _Bench(graph, threads, providers, None)
-    inputs = preprocess(frame, graph, preprocessing or Preprocessing())
-    sizes = [_size(frame)]
-    transfers = [_resized(profile.transfers[0], frame)]
-    tensors = inputs
+    tensors = preprocess(frame, graph, preprocessing or Preprocessing())
+    sizes = []
+    transfers = [resized(profile.transfers[0], frame)]
     for block in range(graph.block_count):
         tensors = bench.run_block(block, tensors)
-        sizes.append(_size(tensors))
-        transfers.append(_resized(profile.transfers[block + 1], tensors))
-    blocks = (replace(b, output_bytes=n) for b, n in zip(profile.blocks, sizes[1:], strict=True))
+        sizes.append(total_bytes(tensors))
+        transfers.append(resized(profile.transfers[block + 1], tensors))
+    blocks = (replace(b, output_bytes=n) for b, n in zip(profile.blocks, sizes, strict=True))
     return replace(profile, blocks=tuple(blocks), transfers=tuple(transfers))
 
 
@@ -124,14 +120,14 @@ class _Bench:
         graph = self._graph
         pieces = self.pieces()
         tensors = made_up_inputs(graph)
-        meter = _CodecMeter()
+        meter = CodecMeter()
         meter.measure(tensors)
         piece_inputs, alone_s, sizes = {}, {}, []
         for block in range(graph.block_count):
             if any(start == block for start, _ in pieces):
                 piece_inputs[block] = tensors
             tensors, alone_s[block] = self._time_block(block, tensors)
-            sizes.append(_size(tensors))
+            sizes.append(total_bytes(tensors))
             meter.measure(tensors)
         times_ms: dict[int, float] = {}
         for start, end in pieces:
@@ -242,50 +238,6 @@ class _Bench:
             yield f"Blocks too large to run here have estimated times: {blocks}."
 
 
-class _CodecMeter:
-    """Times codecs by CPU time, and stretches that by how much longer they took on the wall."""
-
-    def __init__(self) -> None:
-        self._costs: list[Transfer] = []
-        self._cpu_s = self._wall_s = 1e-9
-
-    def measure(self, tensors: Tensors) -> None:
-        wall_s, cpu_s = time.perf_counter(), time.thread_time()
-        self._costs.append({codec: _codec_cost(tensors, codec) for codec in ALL_CODECS})
-        self._wall_s += time.perf_counter() - wall_s
-        self._cpu_s += time.thread_time() - cpu_s
-
-    def transfers(self) -> tuple[Transfer, ...]:
-        stretch = self._wall_s / self._cpu_s
-        return tuple(
-            {codec: _scaled(cost, stretch, cost.wire_bytes) for codec, cost in costs.items()}
-            for costs in self._costs
-        )
-
-
-def _codec_cost(tensors: Tensors, codec: Codec) -> CodecCost:
-    started_s = time.thread_time()
-    buffers = codecs.encode(tensors, codec)
-    encode_s = time.thread_time() - started_s
-    wire = b"".join(buffers)
-    started_s = time.thread_time()
-    codecs.decode(wire, _size(tensors))
-    decode_s = time.thread_time() - started_s
-    return CodecCost(wire_bytes=len(wire), encode_ms=1000 * encode_s, decode_ms=1000 * decode_s)
-
-
-def _resized(costs: Transfer, tensors: Tensors) -> Transfer:
-    wire_bytes = {codec: sum(map(len, codecs.encode(tensors, codec))) for codec in costs}
-    growth = wire_bytes["raw"] / costs["raw"].wire_bytes
-    return {codec: _scaled(cost, growth, wire_bytes[codec]) for codec, cost in costs.items()}
-
-
-def _scaled(cost: CodecCost, factor: float, wire_bytes: int) -> CodecCost:
-    return CodecCost(
-        wire_bytes=wire_bytes, encode_ms=factor * cost.encode_ms, decode_ms=factor * cost.decode_ms
-    )
-
-
 def _repeat(measure: Callable[[], float], most: int) -> list[float]:
     deadline_s = time.perf_counter() + ENOUGH_S
     figures = [measure()]
@@ -301,7 +253,3 @@ def _batch_mean_s(run: Callable[[], object]) -> float:
         run()
         runs += 1
     return elapsed_s / runs
-
-
-def _size(tensors: Tensors) -> int:
-    return sum(array.nbytes for array in tensors.values())
