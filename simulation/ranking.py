@@ -161,7 +161,7 @@ def plot_front(ranking: Ranking, path: Path) -> None:
         place = (each.latency_ms, each.fps)
         axes.annotate(str(each.split), place, xytext=(4, 4), textcoords="offset points", size=8)
     axes.set(xlabel="latency (ms)", ylabel="frames/s")
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.1 * estimates[0].fps)
     axes.set_title(f"{ranking.title}, predicted", parse_math=False)
     axes.legend()
     figure.savefig(path)
