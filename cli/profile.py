@@ -6,20 +6,11 @@ from typing import TYPE_CHECKING
 import click
 
 from placerd.cli.options import json_option, print_json
-from placerd.cli.shapes import parse_shape
+from placerd.cli.shapes import named_shapes
 
 if TYPE_CHECKING:
     from placerd.core.plan import Codec
     from placerd.core.profile import ModelProfile
-
-
-def _named_shapes(
-    _context: click.Context, _option: click.Parameter, values: tuple[str, ...]
-) -> dict[str, tuple[int, ...]]:
-    pairs = [value.rpartition("=") for value in values]
-    if not all(name for name, _, _ in pairs):
-        raise click.BadParameter("give the input's name too, as in input=1,3,224,224")
-    return {name: parse_shape(sizes) for name, _, sizes in pairs}
 
 
 @click.command()
@@ -28,7 +19,7 @@ def _named_shapes(
     "--input-shape",
     "input_shapes",
     multiple=True,
-    callback=_named_shapes,
+    callback=named_shapes,
     metavar="NAME=SHAPE",
     help="For an input whose size the model leaves open, as in input=1,3,224,224.",
 )
