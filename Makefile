@@ -128,3 +128,11 @@ bench-decision: $(VENV)/dev.stamp
 
 bench-tables: $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks.split_tables $(TABLE)
+
+.PHONY: weights bench-learning
+weights: $(VENV)/dev.stamp
+	OPENBLAS_NUM_THREADS=1 $(BIN)/placerd train --output build/checkpoints
+	cp build/checkpoints/dqn.safetensors agents/dqn.safetensors
+
+bench-learning: $(VENV)/dev.stamp
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.learning $(ARGS)
