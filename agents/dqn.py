@@ -13,7 +13,7 @@ from placerd.core.planner import Planner
 from placerd.core.problem import Problem
 
 # The Q-values are about this uncertain. Without a margin, the agent would flap between near ties.
-DEPARTURE_MARGIN = 0.01
+DEPARTURE_MARGIN = 0.02
 
 
 def best_action(network: Network, situation: Situation) -> int:

@@ -1,51 +1,84 @@
 """Trying other candidates on a cluster that is doing real work, within a budget."""
 
+import statistics
+from collections import deque
+
 import numpy as np
 
 from placerd.agents.features import Situation
+from placerd.core.board import Clocks
 
-CHANCE = 0.15
-# In shares of one period's reward: what a single try may be expected to lose, what all of them
-# may lose for each period that passes, and how much of that can be saved up.
-LARGEST_LOSS = 0.15
+CHANCE = 0.05
+# A try is kept up, because heat, queues and firmware all take seconds to answer.
+TRY_STEPS = 7
+# In shares of one period's reward: what a try may be predicted to lose in each period, what all
+# tries together may really lose for each period that passes, and how much of that can be saved up.
+LARGEST_LOSS = 0.12
 ALLOWANCE_PER_STEP = 0.003
-LARGEST_SAVINGS = 1.0
+LARGEST_SAVINGS = 0.5
 
 
 class Explorer:
+    """A try is charged what it cost against the periods before it, and none starts in debt."""
+
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
         self._savings = LARGEST_SAVINGS
+        self._usual: deque[float] = deque(maxlen=TRY_STEPS)
+        self._tried_steps = 0
+        self._tried_clocks: dict[str, Clocks] = {}
+        self._try_cost = 0.0
 
     def vary(self, action: int, situation: Situation) -> int:
         """Mostly `action`; now and then a candidate that is nearly as good and quick to undo."""
+        earned = situation.reward + situation.readiness
         self._savings = min(self._savings + ALLOWANCE_PER_STEP, LARGEST_SAVINGS)
-        if self._savings < LARGEST_LOSS or self._rng.random() >= CHANCE or not _calm(situation):
+        if self._tried_steps:
+            self._try_cost += (statistics.fmean(self._usual) - earned) / situation.reward_unit
+            return self._go_on(action, situation)
+        self._usual.append(earned)
+        if self._savings <= 0 or self._rng.random() >= CHANCE:
             return action
-        scores = [candidate.score / situation.reward_unit for candidate in situation.candidates]
-        others = [
-            other
-            for other, score in enumerate(scores)
-            if other != action
-            and scores[action] - score <= LARGEST_LOSS
-            and _ready(other, situation)
-        ]
+        others = _worth_trying(action, situation)
         if not others:
             return action
         tried = int(self._rng.choice(others))
-        self._savings -= max(scores[action] - scores[tried], 0.0)
+        self._tried_steps, self._tried_clocks = 1, situation.candidates[tried].plan.clocks
         return tried
 
+    def end_try(self) -> None:
+        self._savings -= self._try_cost
+        self._tried_steps, self._try_cost = 0, 0.0
 
-def _calm(situation: Situation) -> bool:
-    """Nothing is being built, and every guard is at rest on fresh news."""
-    observation = situation.observation
-    troubled = (node.stale or node.board.verdict.reason for node in observation.nodes.values())
-    return observation.pending is None and not any(troubled)
+    def _go_on(self, action: int, situation: Situation) -> int:
+        """Keep the plan that is being tried, or else at least its clocks."""
+        alike = [
+            other
+            for other in _worth_trying(action, situation)
+            if situation.candidates[other].plan.clocks == self._tried_clocks
+        ]
+        if alike and self._tried_steps < TRY_STEPS and self._try_cost < LARGEST_SAVINGS:
+            self._tried_steps += 1
+            return next((other for other in alike if other == situation.in_force), alike[0])
+        self.end_try()
+        return action
 
 
-def _ready(action: int, situation: Situation) -> bool:
-    plan, nodes = situation.candidates[action].plan, situation.observation.nodes
-    return all(
-        span in nodes[name].ready_spans for name in plan.nodes for span in plan.spans_on(name)
-    )
+def _worth_trying(action: int, situation: Situation) -> list[int]:
+    """None while stages are being built, a guard is at work, or a node's news is old."""
+    nodes = situation.observation.nodes
+    troubled = any(node.stale or node.board.verdict.reason for node in nodes.values())
+    if troubled or situation.observation.pending:
+        return []
+    lowest_score = situation.candidates[action].score - LARGEST_LOSS * situation.reward_unit
+    return [
+        other
+        for other, candidate in enumerate(situation.candidates)
+        if other != action
+        and candidate.score >= lowest_score
+        and all(
+            stage.span in nodes[stage.node].ready_spans
+            for route in candidate.plan.routes
+            for stage in route.stages
+        )
+    ]

@@ -4,11 +4,13 @@ No feature has a unit or belongs to one block or one node, so one set of weights
 board and cluster. A change to any of them needs a new `FEATURES_VERSION` and new weights.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from placerd.agents.actions import actions, firmware_throttles
 from placerd.agents.history import History, RewardMeter, log_ratio
 from placerd.agents.normaliser import Floats
 from placerd.core.board import BoardState
@@ -108,12 +110,13 @@ class FeatureReader:
     def __init__(self) -> None:
         self._history = History()
         self._meter = RewardMeter()
+        self._unthrottled_baseline = -math.inf
 
     def read(self, observation: Observation, planner: Planner) -> Situation:
-        candidates = planner.shortlist()
+        candidates = actions(observation, planner)
         plans = [candidate.plan for candidate in candidates]
         running = next((c.prediction for c in candidates if c.plan == observation.plan), None)
-        baseline = max(candidate.reward_sustained for candidate in candidates)
+        baseline = self._baseline(observation, candidates)
         reward, readiness = self._meter.read(observation), _readiness(observation, running)
         regret = _bounded((baseline - reward - readiness) / reward_unit(baseline))
         self._history.add(observation, running, regret)
@@ -123,6 +126,13 @@ class FeatureReader:
         incumbent = observation.pending or observation.plan
         in_force = plans.index(incumbent) if incumbent in plans else None
         return Situation(observation, candidates, rows, in_force, baseline, reward, readiness)
+
+    def _baseline(self, observation: Observation, candidates: tuple[Candidate, ...]) -> float:
+        """Throttling by firmware may be the agent's own doing, so it does not lower the bar."""
+        baseline = max(candidate.reward_sustained for candidate in candidates)
+        if not firmware_throttles(observation):
+            self._unthrottled_baseline = baseline
+        return max(baseline, self._unthrottled_baseline)
 
 
 def _readiness(observation: Observation, running: Prediction | None) -> float:
@@ -170,7 +180,7 @@ class _Describer:
         favourite, unit = self._favourite, self._unit
         expected, best = candidate.prediction, favourite.prediction
         return Merits(
-            shortfall=max((candidate.score - favourite.score) / unit, -5.0),
+            shortfall=min(max((candidate.score - favourite.score) / unit, -5.0), 0.0),
             gain_now=_bounded((candidate.reward_now - favourite.reward_now) / unit),
             gain_sustained=_bounded(
                 (candidate.reward_sustained - favourite.reward_sustained) / unit

@@ -3,9 +3,9 @@
 Each row of the input describes one candidate in one state. The first row is the cost model's
 favourite, and the first column is how far each row's score falls short of that favourite's:
 
-    Q(row) = value(first row) + shortfall(row) + correction(row) - correction(first row)
+    Q(row) = value(first row) + shortfall(row) + bounded(opinion(row) - opinion(first row))
 
-An untrained network therefore chooses as the planner does, and learns only where that is wrong.
+The last term is the correction. An untrained network has none, so it chooses as the planner does.
 """
 
 from dataclasses import dataclass
@@ -19,10 +19,12 @@ Weights = dict[str, Floats]
 HIDDEN_UNITS = 64
 # Candidates differ by a few hundredths of a reward, while a fresh layer's outputs are about 1.
 OUTPUT_SCALE = 0.1
+# Whatever the weights, a plan that is predicted to be this much worse than the best never wins.
+LARGEST_CORRECTION = 0.2
 
 
 def weight_shapes(feature_count: int) -> dict[str, tuple[int, ...]]:
-    """By PyTorch's names. The head's two outputs are the value and the correction."""
+    """By PyTorch's names. The head's two outputs are the value and the opinion."""
     return {
         "first.weight": (HIDDEN_UNITS, feature_count),
         "first.bias": (HIDDEN_UNITS,),
@@ -49,8 +51,9 @@ class Network:
     def q_values(self, rows: Floats) -> Floats:
         hidden = np.maximum(self._layer("first", self.normaliser(rows)), 0)
         hidden = np.maximum(self._layer("second", hidden), 0)
-        value, correction = OUTPUT_SCALE * self._layer("head", hidden).T
-        q_values: Floats = value[0] + rows[:, 0] + correction - correction[0]
+        value, opinion = OUTPUT_SCALE * self._layer("head", hidden).T
+        correction = LARGEST_CORRECTION * np.tanh((opinion - opinion[0]) / LARGEST_CORRECTION)
+        q_values: Floats = value[0] + rows[:, 0] + correction
         return q_values
 
     def _layer(self, name: str, inputs: Floats) -> Floats:

@@ -86,6 +86,7 @@ class OnlinePolicy:
             self._unsent.clear()
 
     def _begin_trial(self, challenger: Checkpoint, *, rematch: bool) -> None:
+        self._explorer.end_try()
         self._challenger, self._rematch, self._trial = challenger, rematch, Trial()
 
     def _end_trial(self, challenger: Checkpoint, *, won: bool) -> None:

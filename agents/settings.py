@@ -17,7 +17,7 @@ class UpdateSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     replay_size: Annotated[int, Meta(ge=1, le=1_000_000)] = 100_000
     target_rate: Share = 0.02
     """How far the target network moves towards the trained one at each update."""
-    trust_in_cost_model: Share = 0.01
+    trust_in_cost_model: Share = 0.05
     """The price of overruling the cost model, which keeps noise from reordering candidates."""
     largest_gradient: Positive = 1.0
 
@@ -26,7 +26,7 @@ class TrainingSettings(UpdateSettings, frozen=True, kw_only=True):
     """For the simulator. The defaults rebuild the shipped weights."""
 
     seed: Annotated[int, Meta(ge=0)] = 0
-    steps: Steps = 80_000
+    steps: Steps = 60_000
     episode_steps: Steps = 100
     """Control periods before the next scenario is drawn."""
     steps_per_update: Steps = 4

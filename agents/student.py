@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from placerd.agents.actions import MOST_ACTIONS
 from placerd.agents.checkpoint import Checkpoint, decode, encode
 from placerd.agents.features import FEATURE_COUNT
 from placerd.agents.lessons import Lesson, Proposal
@@ -12,10 +13,9 @@ from placerd.agents.network import Network
 from placerd.agents.replay import Replay, Transition
 from placerd.agents.settings import UpdateSettings
 from placerd.agents.update import DoubleDqn
-from placerd.core.decision import MOST_CANDIDATES
 
 # In service there is little data, and no use in remembering a room or a link of long ago.
-IN_SERVICE = UpdateSettings(replay_size=3000, batch_size=64)
+IN_SERVICE = UpdateSettings(replay_size=3000, batch_size=64, trust_in_cost_model=0.03)
 UPDATES_PER_LESSON = 210
 
 
@@ -26,7 +26,7 @@ class Student:
         self._settings = settings
         self._rng = rng
         self._replay = Replay(
-            settings.replay_size, most_candidates=MOST_CANDIDATES, feature_count=FEATURE_COUNT
+            settings.replay_size, most_candidates=MOST_ACTIONS, feature_count=FEATURE_COUNT
         )
         self.start_from(start)
 

@@ -13,6 +13,7 @@ from placerd.agents.checkpoint import Checkpoint, read_checkpoint, write_checkpo
 from placerd.agents.dqn import best_action
 from placerd.agents.experience import Choice, transition
 from placerd.agents.features import FeatureReader
+from placerd.agents.network import LARGEST_CORRECTION
 from placerd.agents.policy import Policy, checked_plan, load_policy
 from placerd.agents.settings import TrainingSettings
 from placerd.core.errors import PlacerdError
@@ -85,7 +86,9 @@ class DqnTrainee:
 
         first, last = self._settings.first_exploration, self._settings.last_exploration
         if self._rng.random() < first + (last - first) * done:
-            action = int(self._rng.integers(len(situation.candidates)))
+            # The others could never win, so there is nothing to learn about them.
+            within_reach = np.flatnonzero(situation.rows[:, 0] > -LARGEST_CORRECTION)
+            action = int(self._rng.choice(within_reach))
         else:
             action = best_action(self._network, situation)
         self._choice = Choice(situation, action)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from placerd.agents.checkpoint import Checkpoint
-from placerd.agents.network import HIDDEN_UNITS, OUTPUT_SCALE, Network, Weights
+from placerd.agents.network import HIDDEN_UNITS, LARGEST_CORRECTION, OUTPUT_SCALE, Network, Weights
 from placerd.agents.normaliser import Floats
 from placerd.agents.replay import Batch
 from placerd.agents.settings import UpdateSettings
@@ -30,8 +30,8 @@ class QModule(nn.Module):
     def forward(self, inputs: Tensor, shortfalls: Tensor) -> tuple[Tensor, Tensor]:
         """The Q-values, and the part of them that overrules the cost model's ranking."""
         hidden = self.second(self.first(inputs).relu()).relu()
-        value, correction = (OUTPUT_SCALE * self.head(hidden)).unbind(-1)
-        correction = correction - correction[:, :1]
+        value, opinion = (OUTPUT_SCALE * self.head(hidden)).unbind(-1)
+        correction = LARGEST_CORRECTION * ((opinion - opinion[:, :1]) / LARGEST_CORRECTION).tanh()
         return value[:, :1] + shortfalls + correction, correction
 
 

@@ -10,7 +10,9 @@ from placerd.agents.replay import Replay, Transition
 from placerd.agents.settings import UpdateSettings
 from placerd.agents.update import DoubleDqn, QModule
 
-SETTINGS = UpdateSettings(discount=0.5, learning_rate=3e-3, target_rate=0.1, batch_size=32)
+SETTINGS = UpdateSettings(
+    discount=0.5, learning_rate=3e-3, target_rate=0.1, batch_size=32, trust_in_cost_model=0
+)
 SHORTFALL, HOT, SPRINT = 0, 1, 2
 
 
@@ -24,11 +26,11 @@ def shortlist(*, hot):
 
 
 def race():
-    """A sprint pays 0.1 more now, and the heat that it leaves costs 0.6 in the next step."""
+    """A sprint pays 0.1 more now, and the heat that it leaves costs 0.3 in the next step."""
     replay = Replay(8, most_candidates=4, feature_count=FEATURE_COUNT)
     for hot in (False, True):
         for action, sprint in enumerate((True, False)):
-            reward = 0.1 * sprint - 0.6 * hot
+            reward = 0.1 * sprint - 0.3 * hot
             replay.add(Transition(shortlist(hot=hot), action, reward, shortlist(hot=sprint)))
     return replay
 
@@ -51,8 +53,8 @@ def test_an_untrained_network_ranks_as_the_cost_model_does():
 def test_it_learns_to_overrule_the_cost_model_for_a_later_reward():
     network = train(untrained(), 400, np.random.default_rng(0)).network
 
-    assert network.q_values(shortlist(hot=False)) == pytest.approx([-0.2, 0], abs=0.05)
-    assert network.q_values(shortlist(hot=True)) == pytest.approx([-0.8, -0.6], abs=0.05)
+    assert network.q_values(shortlist(hot=False)) == pytest.approx([-0.05, 0], abs=0.02)
+    assert network.q_values(shortlist(hot=True)) == pytest.approx([-0.35, -0.3], abs=0.02)
 
 
 def test_padding_is_never_the_next_choice():

@@ -1,0 +1,89 @@
+"""The policy with its shipped weights."""
+
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from placerd.agents.checkpoint import Checkpoint, CheckpointError, write_checkpoint
+from placerd.agents.classic import PlannerPolicy, RandomPolicy
+from placerd.agents.dqn import DqnPolicy
+from placerd.agents.network import LARGEST_CORRECTION
+from placerd.core.planner import Planner
+from placerd.simulation.cluster import SimulatedCluster
+from placerd.simulation.episode import run_episode, summarise
+from placerd.simulation.held_out import evaluation_scenarios
+from placerd.simulation.traces import Trace
+from tests.support.observations import make_observation
+
+
+def run(policy, scenario, duration_s=60):
+    planner = Planner()
+
+    def decide(observation):
+        planner.observe(observation)
+        return policy.decide(observation, planner)
+
+    return list(run_episode(SimulatedCluster(scenario, 0), decide, duration_s))
+
+
+@pytest.mark.parametrize("objective", ["throughput", "latency", "energy"])
+def test_the_shipped_weights_keep_up_with_the_planner_and_beat_chance(objective):
+    def merit(make_policy):
+        runs = (run(make_policy(), case) for case in evaluation_scenarios(objective, 0)[:3])
+        return np.exp(np.mean([np.log(summarise(steps).merit(objective)) for steps in runs]))
+
+    dqn = merit(DqnPolicy)
+
+    assert dqn > 0.97 * merit(PlannerPolicy)
+    assert dqn > merit(lambda: RandomPolicy(0))
+
+
+def test_on_cool_boards_and_a_steady_link_the_plan_stands():
+    desk = evaluation_scenarios("throughput", 0)[0]
+    nodes = tuple(replace(node, link_mbps=Trace.constant(100.0)) for node in desk.nodes)
+
+    def changes(policy):
+        steps = run(policy, replace(desk, nodes=nodes, temperature_limit_c=110), 90)[30:]
+        return sum(step.plan != after.plan for step, after in itertools.pairwise(steps))
+
+    assert changes(DqnPolicy()) <= changes(PlannerPolicy()) + 2
+
+
+def test_wild_weights_change_the_choice_but_never_to_a_much_worse_plan(tmp_path):
+    observation, planner = make_observation(mbps=20), Planner()
+    planner.observe(observation)
+    shares = {each.plan: each.score / planner.shortlist()[0].score for each in planner.shortlist()}
+    chosen = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        wild = Checkpoint.untrained(rng)
+        wild.network.weights["head.weight"][:] = rng.normal(0, 100, (2, 64))
+        write_checkpoint(wild, tmp_path / "wild")
+        chosen.append(shares[DqnPolicy(tmp_path / "wild").decide(observation, planner)])
+
+    assert min(shares.values()) < 1 - 1.1 * LARGEST_CORRECTION < min(chosen) < 1
+
+
+def test_a_damaged_checkpoint_is_an_error_unless_a_daemon_must_go_on(tmp_path):
+    path = tmp_path / "mine.safetensors"
+    path.write_bytes(b"\0" * 100)
+    scenario = evaluation_scenarios("throughput", 0)[0]
+
+    with pytest.raises(CheckpointError):
+        DqnPolicy(path)
+    lenient = DqnPolicy(path, strict=False)
+
+    assert [problem.code for problem in lenient.problems] == ["bad_checkpoint"]
+    assert run(lenient, scenario, 5) == run(DqnPolicy(), scenario, 5)
+
+
+def test_deciding_and_supervising_a_learner_need_no_torch():
+    code = (
+        "import sys, placerd.agents.dqn, placerd.daemon.learner; assert 'torch' not in sys.modules"
+    )
+
+    subprocess.run([sys.executable, "-P", "-c", code], check=True)
