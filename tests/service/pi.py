@@ -44,7 +44,7 @@ def blank_pi(folder, name):
 def copy_source(pi, inside):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "*.onnx")
     shutil.copytree(REPOSITORY, pi.path(inside), symlinks=True, ignore=ignored)
-    pi.run(f"chown -R pi: {inside}")
+    pi.run(f"chown -R pi: '{inside}'")
 
 
 def limits_khz(pi):

@@ -3,9 +3,11 @@
 import json
 import re
 import subprocess
+import zipfile
 
 import pytest
 
+from tests.service.debian import REPOSITORY
 from tests.service.pi import AS_FOUND_KHZ, POLICY, blank_pi, copy_source, limits_khz
 from tests.support.models import tiny_cnn
 from tests.support.waiting import wait_for
@@ -86,6 +88,18 @@ def override_unit(pi, settings):
 def restart(pi):
     pi.run("systemctl restart placerd")
     pin(pi)
+
+
+def offer_torch_for_another_cpu(folder):
+    """A wheel that dies on import, in each version that install.sh may ask for."""
+    for version in re.findall(r"'torch==(.+?)'", (REPOSITORY / "install.sh").read_text()):
+        info = f"torch-{version}.dist-info"
+        metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}"
+        with zipfile.ZipFile(folder / f"torch-{version}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr("torch.py", "import signal; signal.raise_signal(signal.SIGILL)")
+            wheel.writestr(f"{info}/METADATA", metadata)
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+            wheel.writestr(f"{info}/RECORD", f"torch.py,,\n{info}/METADATA,,\n{info}/WHEEL,,")
 
 
 def test_it_runs_without_root_and_reports_to_systemd(pi):
@@ -205,6 +219,13 @@ def test_the_key_can_be_a_systemd_credential(pi):
     pi.run("systemctl start placerd; systemctl stop placerd")
 
 
+def test_no_start_leaves_the_running_daemon_alone(pi):
+    main_pid = unit(pi, "MainPID")
+    pi.run("placerd install --no-start --node-id porch")
+    assert (unit(pi, "MainPID"), status(pi)["node"]) == (main_pid, "pi1")
+    assert json.loads(pi.run("placerd check --json"))["node"]["id"] == "porch"
+
+
 def test_a_failed_upgrade_leaves_the_service_as_it_was(pi):
     before = pi.run("ls /opt/placerd; readlink /usr/local/bin/placerd"), unit(pi, "MainPID")
     failed = pi.attempt("sudo env PIP_FIND_LINKS=/nowhere placerd/install.sh --lean", "pi")
@@ -222,8 +243,11 @@ def test_an_upgrade_keeps_the_config_the_key_and_what_was_learned(pi):
     assert any("/var/lib/placerd" in line for line in kept)
 
     pi.run("""sed -i 's/^version = .*/version = "99.0"/' placerd/pyproject.toml""", "pi")
-    # There is no torch to be had in here, which must not stop the install.
-    assert "found no torch" in pi.run("sudo placerd/install.sh", "pi")
+    offer_torch_for_another_cpu(pi.path("/srv"))
+    said = pi.run("sudo env PIP_FIND_LINKS='/wheels /srv' placerd/install.sh", "pi")
+    assert "Illegal instruction" in said
+    assert "found no torch" in said
+    assert pi.run("find /opt/placerd -maxdepth 5 -name 'torch*'") == ""
     assert (status(pi)["software"], status(pi)["temperature_limit_c"]) == ("99.0", 68)
     assert kept <= set(pi.run(fingerprint).splitlines())
     assert pi.run("ls -d /opt/placerd/venv-*") == pi.run("readlink /opt/placerd/venv")
