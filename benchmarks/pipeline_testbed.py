@@ -18,6 +18,7 @@ from tests.support.shaped_link import ShapedLink
 CORES = sorted(os.sched_getaffinity(0))
 PERIOD_S = 0.5
 QUOTA_PERIOD_US = 10_000
+LEAST_QUOTA_US = 1000  # The kernel takes no less.
 PICTURES = (resnet.cat_picture(), resnet.coffee_picture())
 
 
@@ -72,14 +73,12 @@ class Testbed(contextlib.ExitStack):
         self.home = Route.whole("head", self.block_count)
 
     def _quota(self):
-        root, quota_us = Path("/sys/fs/cgroup"), round(self._core_share * QUOTA_PERIOD_US)
+        quota_us = max(round(self._core_share * QUOTA_PERIOD_US), LEAST_QUOTA_US)
+        root, period_us = Path("/sys/fs/cgroup"), round(quota_us / self._core_share)
         if (root / "cpu").is_dir():
-            root, limits = (
-                root / "cpu",
-                {"cfs_period_us": QUOTA_PERIOD_US, "cfs_quota_us": quota_us},
-            )
+            root, limits = root / "cpu", {"cfs_period_us": period_us, "cfs_quota_us": quota_us}
         else:
-            limits = {"max": f"{quota_us} {QUOTA_PERIOD_US}"}
+            limits = {"max": f"{quota_us} {period_us}"}
         group = root / f"placerd-{secrets.token_hex(4)}"
         group.mkdir()
         self.callback(group.rmdir)
