@@ -49,7 +49,6 @@ def running_cluster(
         name: str, index: int, cluster: dict[str, str], pipeline: Mapping[str, object]
     ) -> Node:
         sections: Sections = {
-            "control": {"period_s": story.control_period_s},
             "pipeline": {"threads": 1, **pipeline},
             "cluster": {"name": "demo", "key_file": str(key_file), **cluster},
             "mqtt": {"host": LOOPBACK, "port": broker_port},

@@ -4,8 +4,9 @@ from msgspec import Struct
 
 from placerd.demo.relay import BYTES_PER_S_PER_MBPS
 
-FULL_LENGTH_S = 90.0
 REAL_TIME_CONSTANT_S = 80.0
+# A board then heats by up to 3 °C/s, which is the most that the guard is built for.
+SHORTEST_TIME_CONSTANT_S = 10.0
 SLOW_LINK_RATIO = 1 / 25
 
 
@@ -44,11 +45,7 @@ class Story(Struct, frozen=True, kw_only=True):
     @property
     def time_constant_s(self) -> float:
         """Of the boards' heating: short enough for one to overheat within its chapter."""
-        return min(REAL_TIME_CONSTANT_S, max(4.0, self.length_s / 9))
-
-    @property
-    def control_period_s(self) -> float:
-        return min(1.0, max(0.5, self.length_s / FULL_LENGTH_S))
+        return min(REAL_TIME_CONSTANT_S, max(SHORTEST_TIME_CONSTANT_S, self.length_s / 9))
 
     @property
     def disclaimer(self) -> str:

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 
 from placerd.demo.play import Options, play
-from placerd.demo.story import FULL_LENGTH_S
 from placerd.demo.summary import render
 from placerd.demo.view import LiveView
 
@@ -17,7 +16,7 @@ from placerd.demo.view import LiveView
 def main():
     records = []
     screen = contextlib.nullcontext(records.append)
-    summary = play(Options(seconds=FULL_LENGTH_S), say=print, screen=screen)
+    summary = play(Options(seconds=90), say=print, screen=screen)
     Console().print(render(summary))
     if summary.failure:
         raise SystemExit(summary.failure)

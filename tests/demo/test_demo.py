@@ -73,7 +73,7 @@ def tiny_model(tmp_path):
 @pytest.mark.timeout(400)
 def test_the_dqn_moves_the_cut_and_the_clock_and_no_frame_suffers():
     resnet.pretrained_resnet18()
-    with start_demo("--seconds", 45) as demo:
+    with start_demo("--seconds", 60) as demo:
         assert demo.finish() == 0, demo.stderr
         assert demo.survivors() == []
         assert list(demo.scratch.glob("placerd-*")) == []
