@@ -37,7 +37,8 @@ class Explorer:
             self._try_cost += (statistics.fmean(self._usual) - earned) / situation.reward_unit
             return self._go_on(action, situation)
         self._usual.append(earned)
-        if self._savings <= 0 or self._rng.random() >= CHANCE:
+        idle = not situation.observation.traffic.offered_frames
+        if idle or self._savings <= 0 or self._rng.random() >= CHANCE:
             return action
         others = _worth_trying(action, situation)
         if not others:

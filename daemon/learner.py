@@ -9,12 +9,14 @@ import queue
 import secrets
 import signal
 import threading
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 from placerd.agents.checkpoint import (
     Checkpoint,
+    encode,
     read_checkpoint,
     read_or_shipped,
     write_checkpoint,
@@ -32,7 +34,7 @@ from placerd.pipeline.child import Child
 log = logging.getLogger(__name__)
 
 CHECKPOINT_NAME = "dqn.safetensors"
-# SD cards wear out. Nothing is written at all unless the weights have changed.
+# SD cards wear out. Weights that are saved already are not written again.
 SAVE_INTERVAL_S = 3600.0
 # The planner aims just under the limit, so a board that is working hard there counts as hot.
 HOT_WITHIN_C = 3.0
@@ -98,8 +100,13 @@ class LearningPolicy:
     """Resumes from what it saved in `state_dir`, or else starts from `checkpoint`."""
 
     def __init__(self, checkpoint: Path | None, state_dir: Path) -> None:
+        start, problems = read_or_shipped(checkpoint)
         self._path = state_dir / CHECKPOINT_NAME
-        self._saved, self._start_problems = _resume(self._path, checkpoint)
+        if checkpoint and not problems:
+            # Each starting point has its own file, so that naming a new one takes effect.
+            self._path = self._path.with_stem(f"dqn-{zlib.crc32(encode(start)):08x}")
+        self._saved, own_problems = _resume(self._path, start)
+        self._start_problems = problems + own_problems
         self._saved_s = -math.inf
         self._saving = threading.Lock()
         self._save_problem: Problem | None = None
@@ -138,7 +145,7 @@ class LearningPolicy:
         return self._path
 
     def close(self) -> None:
-        if self._unsaved:
+        if self._unsaved or not os.access(self._path, os.F_OK):
             self._try_to_save()
         self._learner.close()
 
@@ -162,13 +169,12 @@ def _is_hot(board: BoardState) -> bool:
     return temperature_c is not None and temperature_c > board.temperature_limit_c - HOT_WITHIN_C
 
 
-def _resume(own: Path, given: Path | None) -> tuple[Checkpoint, tuple[Problem, ...]]:
+def _resume(own: Path, start: Checkpoint) -> tuple[Checkpoint, tuple[Problem, ...]]:
     """Only placerd's own file is ever set aside. One that the user named stays where it is."""
     try:
-        return (read_checkpoint(own), ()) if own.exists() else read_or_shipped(given)
+        return read_checkpoint(own) if own.exists() else start, ()
     except (PlacerdError, OSError) as error:
         message = f"Learning starts afresh: {error}."
         with contextlib.suppress(OSError):
             message += f" It is now {own.replace(own.with_suffix('.damaged'))}."
-    start, problems = read_or_shipped(given)
-    return start, (Problem(code="bad_checkpoint", message=message), *problems)
+        return start, (Problem(code="bad_checkpoint", message=message),)

@@ -56,16 +56,17 @@ def test_on_cool_boards_and_a_steady_link_the_plan_stands():
 def test_wild_weights_change_the_choice_but_never_to_a_much_worse_plan(tmp_path):
     observation, planner = make_observation(mbps=20), Planner()
     planner.observe(observation)
-    shares = {each.plan: each.score / planner.shortlist()[0].score for each in planner.shortlist()}
+    best, *_, worst = planner.shortlist()
     chosen = []
     for seed in range(20):
         rng = np.random.default_rng(seed)
         wild = Checkpoint.untrained(rng)
         wild.network.weights["head.weight"][:] = rng.normal(0, 100, (2, 64))
         write_checkpoint(wild, tmp_path / "wild")
-        chosen.append(shares[DqnPolicy(tmp_path / "wild").decide(observation, planner)])
+        chosen.append(planner.assess(DqnPolicy(tmp_path / "wild").decide(observation, planner)))
 
-    assert min(shares.values()) < 1 - 1.1 * LARGEST_CORRECTION < min(chosen) < 1
+    lowest_score = min(candidate.score for candidate in chosen)
+    assert worst.score < (1 - 1.1 * LARGEST_CORRECTION) * best.score < lowest_score < best.score
 
 
 def test_a_damaged_checkpoint_is_an_error_unless_a_daemon_must_go_on(tmp_path):

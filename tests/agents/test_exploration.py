@@ -13,6 +13,7 @@ from placerd.agents.exploration import (
 )
 from placerd.agents.features import FeatureReader
 from placerd.core.board import Verdict
+from placerd.core.observation import Traffic
 from placerd.core.planner import Planner
 from tests.support.observations import make_node, make_observation
 
@@ -20,9 +21,10 @@ READY = make_node(ready_spans=((0, 4),))
 STEPS = 3000
 
 
-def explore(peer, *, true_loss=0.0):
+def explore(peer, *, true_loss=0.0, frames=10):
     """The actions taken, when each try really loses `true_loss` a period."""
-    observation, planner = make_observation([READY, peer]), Planner()
+    traffic = Traffic(window_s=1, offered_frames=frames, delivered_frames=frames, blocked_s=1)
+    observation, planner = make_observation([READY, peer], traffic=traffic), Planner()
     planner.observe(observation)
     situation = FeatureReader().read(observation, planner)
     explorer, actions = Explorer(np.random.default_rng(0)), [0]
@@ -61,3 +63,7 @@ def test_tries_keep_to_the_budget_however_badly_they_turn_out(true_loss):
 )
 def test_it_does_not_explore_at_a_bad_moment(peer):
     assert not any(explore(peer)[1])
+
+
+def test_it_does_not_explore_without_frames_to_learn_from():
+    assert not any(explore(READY, frames=0)[1])

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from placerd.agents.features import FEATURE_COUNT, FeatureReader
 from placerd.agents.history import History
 from placerd.core.observation import Goal, Traffic
+from placerd.core.plan import Pin
 from placerd.core.planner import Planner
-from tests.support.observations import VM, make_node, make_observation, random_profile
+from tests.support.observations import TOP_KHZ, VM, make_node, make_observation, random_profile
 
 NODES = (
     make_node(),
@@ -54,3 +55,14 @@ def test_a_window_counts_by_its_frames():
         history.add(make_observation(traffic=traffic), expected, regret=0)
 
     assert history.latency_surprise.value == pytest.approx(0, abs=0.01)
+
+
+def test_under_firmware_throttling_one_level_lower_is_on_offer_unless_the_clock_is_pinned():
+    sagging = make_node(khz=600_000, limit_khz=TOP_KHZ, throttled=("under_voltage",))
+
+    def offered_khz(pin):
+        candidates = read(make_observation([sagging], pin=pin)).candidates
+        return {each.plan.clocks["a"]["policy0"] for each in candidates if each.plan.clocks}
+
+    assert offered_khz(Pin()) == {TOP_KHZ, TOP_KHZ - 100_000}
+    assert offered_khz(Pin(frequency_khz=TOP_KHZ)) == {TOP_KHZ}

@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib.util
+import itertools
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,9 +15,12 @@ from placerd.agents.online import SHORTEST_WAIT_STEPS
 from placerd.core.errors import PlacerdError
 from placerd.core.planner import Planner
 from placerd.daemon.learner import CHECKPOINT_NAME, LearningPolicy
+from placerd.pipeline import Client
 from placerd.simulation.cluster import SimulatedCluster
 from placerd.simulation.held_out import unmodelled_scenarios
 from placerd.simulation.models import measured_workload
+from tests.support.cluster import Cluster
+from tests.support.models import random_frame, tiny_cnn
 from tests.support.observations import make_node, make_observation
 from tests.support.waiting import wait_for
 
@@ -43,8 +48,8 @@ class Head:
         return [problem.code for problem in self.policy.problems]
 
 
-def learner_process():
-    for child in psutil.Process().children():
+def learner_process(parent_pid=None):
+    for child in psutil.Process(parent_pid).children():
         with contextlib.suppress(psutil.Error):
             if "placerd.daemon.learner_main" in child.cmdline():
                 return child
@@ -58,7 +63,7 @@ def head(tmp_path):
     head.policy.close()
 
 
-def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_policy(head, tmp_path):
+def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_policy(head):
     assert learner_process() is None
     head.run(SHORTEST_WAIT_STEPS + 5)
     learner = wait_for(learner_process)
@@ -71,7 +76,6 @@ def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_poli
     head.policy.close()
 
     assert not learner.is_running()
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.timeout(600)
@@ -106,7 +110,9 @@ def test_new_weights_are_saved_once_then_at_the_end_and_resumed(tmp_path, monkey
     head.policy.close()
 
     assert saved.read_bytes() == second
-    assert Head(tmp_path, checkpoint=SHIPPED_WEIGHTS).policy.save().read_bytes() == second
+    assert Head(tmp_path).policy.save().read_bytes() == second
+    from_another = Head(tmp_path, checkpoint=SHIPPED_WEIGHTS).policy.save()
+    assert (from_another.read_bytes(), saved.read_bytes()) == (SHIPPED_WEIGHTS.read_bytes(), second)
 
 
 def test_a_checkpoint_that_cannot_be_written_is_an_error_that_names_it(tmp_path):
@@ -135,3 +141,26 @@ def test_without_torch_it_says_so_and_still_decides(tmp_path, monkeypatch):
 
     assert head.codes == ["no_torch"]
     assert learner_process() is None
+
+
+@pytest.mark.timeout(300)
+def test_a_real_daemon_gathers_a_lesson_and_saves_on_request_and_on_sigterm(tmp_path):
+    with Cluster() as cluster:
+        daemon = cluster.node(
+            "a",
+            agent={"learn": True},
+            control={"period_s": 0.1},
+            pipeline={"model": tiny_cnn(tmp_path / "model.onnx")},
+        )
+        daemon.wait_for_peers()
+        with Client(daemon.socket) as client:
+            for _ in client.stream(itertools.repeat(random_frame(0))):
+                if learner := learner_process(daemon.process.pid):
+                    break
+        saved = Path(daemon.command("save_checkpoint")["path"])
+        saved.unlink()
+
+        assert daemon.status()["policy"] == "dqn"
+        assert daemon.stop() == 0
+        assert saved.read_bytes() == SHIPPED_WEIGHTS.read_bytes()
+        assert not learner.is_running()
