@@ -9,13 +9,14 @@ from typing import Self
 from msgspec.structs import replace
 
 from placerd.controllers.clock import Clock
-from placerd.controllers.cpufreq import Limits
-from placerd.controllers.domains import domain_problems, find_domains
+from placerd.controllers.cpufreq import Limits, Policy, find_policies
+from placerd.controllers.domains import Domain, domain_problems, find_domains
 from placerd.controllers.guard import ThermalGuard
 from placerd.controllers.limits import SavedLimits, UnreadableLimitsError
 from placerd.controllers.lock import lock_board
 from placerd.controllers.sensors import Sensors
 from placerd.core.board import BoardSpec, ClockRequest, Reading, Verdict
+from placerd.core.errors import PlacerdError
 from placerd.core.problem import Problem
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Board:
     """
 
     spec: BoardSpec
-    """Set on entry, since a crashed run must be undone before the levels are known."""
+    """Set on entry, and again when CPUs come online or a cap found at the start is lifted."""
 
     def __init__(
         self,
@@ -49,13 +50,18 @@ class Board:
         self._vcgencmd = vcgencmd
         self._dry_run = dry_run
         self._clocks: list[Clock] = []
+        self._offline: list[Policy] = []
+        self._unrestored: dict[str, Limits] = {}
+        self._takes_on_more = not dry_run
         self._standing_problems: list[Problem] = []
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.enter_context(lock_board(self._root))
             left_over = self._load_left_over()
-            unrestored = {} if self._dry_run else self._undo(left_over)
+            if not self._dry_run:
+                self._unrestored = self._undo(left_over)
+            self._offline = [policy for policy in find_policies(self._root) if not policy.limits()]
             domains = find_domains(self._root, left_over, *self._range_mhz)
             self._standing_problems += domain_problems(self._root, domains)
             sensors = Sensors(
@@ -65,13 +71,9 @@ class Board:
                 vcgencmd=self._vcgencmd,
             )
             self._sensors = stack.enter_context(sensors)
-            self.spec = sensors.spec
+            self._take_on(domains)
             if not self._dry_run:
-                self._clocks = [Clock(domain) for domain in domains if domain.policy.writable()]
-                self.spec = replace(self.spec, domains=tuple(c.domain.spec for c in self._clocks))
-                self._saved.save(unrestored | _as_found(self._clocks))
-                stack.callback(self._put_back, unrestored)
-            self._guard = ThermalGuard(self.spec, has_sensor=bool(sensors.thermometer.sensors))
+                stack.callback(self._put_back)
             self._stack = stack.pop_all()
         return self
 
@@ -79,7 +81,11 @@ class Board:
         self._stack.close()
 
     def sense(self, now_s: float) -> Reading:
-        return self._sensors.read(now_s)
+        reading = self._sensors.read(now_s)
+        if self._takes_on_more and (names := self._outgrown(reading)):
+            self._survey_again(names)
+            return self._sensors.read(now_s)
+        return reading
 
     def guard(self, now_s: float, reading: Reading, limit_c: float) -> Verdict:
         return self._guard.review(now_s, reading, limit_c)
@@ -94,6 +100,44 @@ class Board:
     def problems(self) -> tuple[Problem, ...]:
         of_clocks = [problem for clock in self._clocks for problem in clock.problems]
         return tuple(dict.fromkeys(self._standing_problems + self._sensors.problems + of_clocks))
+
+    def _take_on(self, domains: list[Domain]) -> None:
+        """Work with `domains` from now on. Their limits are saved before any can be written."""
+        settable = domains
+        if not self._dry_run:
+            settable = [domain for domain in domains if domain.policy.writable()]
+            clocks = [self._clock_for(domain) for domain in settable]
+            self._saved.save(self._unrestored | _as_found(clocks))
+            self._clocks = clocks
+        self._domains = domains
+        self._sensors.watch(domains)
+        self.spec = replace(self._sensors.spec, domains=tuple(domain.spec for domain in settable))
+        self._guard = ThermalGuard(self.spec, has_sensor=bool(self._sensors.thermometer.sensors))
+
+    def _clock_for(self, domain: Domain) -> Clock:
+        known = (clock for clock in self._clocks if clock.domain is domain)
+        return next(known, Clock(domain, as_found=domain.spec.name not in self._unrestored))
+
+    def _outgrown(self, reading: Reading) -> set[str]:
+        """The policies that offer more than they did when they were last surveyed."""
+        return {policy.name for policy in self._offline if policy.limits()} | {
+            clock.domain.spec.name
+            for clock in self._clocks
+            if clock.was_lifted_to(reading.limit_khz.get(clock.domain.spec.name, 0))
+        }
+
+    def _survey_again(self, names: set[str]) -> None:
+        found = find_domains(self._root, self._unrestored, *self._range_mhz)
+        fresh = {domain.spec.name: domain for domain in found if domain.spec.name in names}
+        self._offline = [policy for policy in self._offline if policy.name not in names]
+        known = {domain.spec.name: domain for domain in self._domains}
+        try:
+            self._take_on(list((known | fresh).values()))
+        except PlacerdError as error:
+            self._takes_on_more = False
+            log.warning("the clocks' levels stay as they are until the next start: %s", error)
+        else:
+            log.info("found more levels for %s", ", ".join(fresh))
 
     def _load_left_over(self) -> dict[str, Limits]:
         try:
@@ -116,11 +160,11 @@ class Board:
         log.info("putting back the limits that the last run found")
         return {name: left_over[name] for name in self._saved.put_back(left_over)}
 
-    def _put_back(self, unrestored: dict[str, Limits]) -> None:
+    def _put_back(self) -> None:
         # A tick that outlives the board must find nothing left to write.
-        clocks, self._clocks = self._clocks, []
+        clocks, self._clocks, self._takes_on_more = self._clocks, [], False
         touched = _as_found([clock for clock in clocks if clock.touched])
-        for failure in self._saved.put_back(unrestored | touched).values():
+        for failure in self._saved.put_back(self._unrestored | touched).values():
             log.warning("could not put a limit back (%s); `placerd restore` tries again", failure)
 
 

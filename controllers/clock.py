@@ -22,16 +22,17 @@ _TOLERANCE = 0.02
 
 
 class Clock:
-    def __init__(self, domain: Domain) -> None:
+    def __init__(self, domain: Domain, *, as_found: bool = True) -> None:
+        """Unless `as_found`, the kernel still holds what an earlier run wrote."""
         self.domain = domain
-        self.touched = False
+        self.touched = not as_found
         self._wanted = domain.found
-        self._written: Limits | None = domain.found
+        self._written = domain.found if as_found else None
         """None once the kernel may hold something else."""
         self._written_s = self._checked_s = self._rival_seen_s = -math.inf
         self._seen_khz = domain.found.ceiling_khz
         self._repairs = 0
-        self._failure: Problem | None = None
+        self._failure = None if as_found else _OFFLINE
 
     def apply(self, now_s: float, request: ClockRequest | None, guard_khz: int) -> None:
         self._watch(now_s, guard_khz)
@@ -43,6 +44,10 @@ class Clock:
         guard_insists = guard_khz < self._wanted.ceiling_khz
         if guard_insists or now_s - self._written_s >= (RETRY_S if self._failure else DWELL_S):
             self._write(now_s, wanted)
+
+    def was_lifted_to(self, ceiling_khz: int) -> bool:
+        """Whether the ceiling that was found has turned out to be a passing cap."""
+        return not self.touched and ceiling_khz > self.domain.found.ceiling_khz
 
     @property
     def problems(self) -> list[Problem]:

@@ -29,7 +29,7 @@ def find_domains(
         found = saved.get(policy.name) or policy.lasting_limits()
         if not (offered_khz and found):
             continue
-        # A ceiling that someone has set, such as a Jetson's power mode, is never lifted.
+        # A ceiling that someone has set, such as a Jetson's power mode, is not lifted.
         levels_khz = [*(khz for khz in offered_khz if khz < found.ceiling_khz), found.ceiling_khz]
         spec = FrequencyDomain(
             name=policy.name,

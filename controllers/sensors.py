@@ -35,12 +35,7 @@ class Sensors:
         vcgencmd: str | None,
     ) -> None:
         model = next(filter(None, (sysfs.read_text(root / f) for f in _MODEL_FILES)), "unknown")
-        cpu_count = sum(domain.spec.cpu_count for domain in domains) or os.cpu_count() or 1
-        self.spec = BoardSpec(
-            model=model,
-            domains=tuple(domain.spec for domain in domains),
-            power=model_for(model, cpu_count),
-        )
+        self.spec = _describe(model, domains)
         """With every domain that can be seen, whether or not it can be set."""
         self.thermometer = Thermometer(root, temperature_sensors)
         self.meter = meters.find_meter(root)
@@ -63,6 +58,10 @@ class Sensors:
 
     def __exit__(self, *_: object) -> None:
         self._threads.close()
+
+    def watch(self, domains: Sequence[Domain]) -> None:
+        """Read these domains from now on."""
+        self._domains, self.spec = domains, _describe(self.spec.model, domains)
 
     def read(self, now_s: float) -> Reading:
         self._usage.update(now_s)
@@ -104,3 +103,12 @@ class Sensors:
                 actual_khz[domain.spec.name] = min(requested_khz, held_at_khz or requested_khz)
                 limit_khz[domain.spec.name] = ceiling_khz
         return actual_khz, limit_khz
+
+
+def _describe(model: str, domains: Sequence[Domain]) -> BoardSpec:
+    cpu_count = sum(domain.spec.cpu_count for domain in domains) or os.cpu_count() or 1
+    return BoardSpec(
+        model=model,
+        domains=tuple(domain.spec for domain in domains),
+        power=model_for(model, cpu_count),
+    )

@@ -100,6 +100,29 @@ def test_a_cap_that_the_owner_sets_on_an_untouched_board_is_left_alone(pi4, writ
     assert written == []
 
 
+def test_a_cap_of_unknown_origin_is_forgotten_when_it_lifts(pi4):
+    put(pi4, CEILING, 900_000)
+    with open_board(pi4) as board:
+        tick(board, 0)
+        put(pi4, CEILING, 1_500_000)
+        tick(board, 1)
+        assert (board.spec.domains[0].frequencies_khz[-1], codes(board)) == (1_500_000, set())
+        tick(board, 2, limit_c=30)
+        assert limits_khz(pi4)["policy0"][1] == 600_000
+    assert limits_khz(pi4) == FOUND
+
+
+def test_the_guard_carries_on_if_new_limits_cannot_be_saved(pi4, tmp_path, caplog):
+    put(pi4, CEILING, 900_000)
+    with open_board(pi4) as board:
+        (tmp_path / "run/limits.tmp").mkdir()
+        put(pi4, CEILING, 1_500_000)
+        for second in range(3):
+            tick(board, second, limit_c=30)
+        assert limits_khz(pi4)["policy0"][1] == 600_000
+    assert caplog.text.count("cannot save") == 1
+
+
 def test_a_refused_write_is_reported_and_tried_again(pi4):
     with open_board(pi4) as board:
         (pi4 / CEILING).unlink()

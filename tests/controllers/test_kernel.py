@@ -6,7 +6,7 @@ import random
 import pytest
 
 from placerd.controllers.cpufreq import Limits, Policy
-from placerd.controllers.limits import restore
+from placerd.controllers.limits import SavedLimits, restore
 from placerd.core.board import ClockRequest
 from placerd.core.errors import PlacerdError
 from tests.support.boards import (
@@ -140,4 +140,25 @@ def test_limits_of_offline_cpus_stay_on_file_until_they_can_be_restored(rock, mo
             restore(root, tmp_path / "run")
         put(rock, BIG_CPUS, "4 5\n")
         assert list(restore(root, tmp_path / "run")) == ["policy4"]
+        assert limits_khz(root)["policy4"] == (408_000, 2_400_000)
+
+
+@pytest.mark.parametrize("after_a_crash", [False, True])
+def test_cpus_that_were_offline_at_the_start_are_guarded_once_online(rock, mount, after_a_crash):
+    with mount(rock) as root:
+        if after_a_crash:
+            with open_board(root) as board:
+                tick(board, 0, busy_at(600_000))
+                put(rock, BIG_CPUS, "\n")
+        put(rock, BIG_CPUS, "\n")
+        with open_board(root) as board:
+            tick(board, 0)
+            put(rock, BIG_CPUS, "4 5\n")
+            tick(board, 1)
+            assert "policy4" in board.sense(1).limit_khz
+            await_big(root, (408_000, 2_400_000))
+            set_temperature(rock, 95)
+            tick(board, 2)
+            await_big(root, (408_000, 408_000))
+            assert "policy4" in SavedLimits(root, root.parent / "run").load()
         assert limits_khz(root)["policy4"] == (408_000, 2_400_000)
