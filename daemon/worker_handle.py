@@ -24,6 +24,8 @@ from placerd.pipeline.messages import (
 log = logging.getLogger(__name__)
 
 FROZEN_AFTER_S = 3.0
+# No step of loading a model keeps a worker from reporting for this long, even on a slow card.
+HUNG_AFTER_S = 600.0
 MAX_UNREAD_EVENTS = 4096
 
 
@@ -43,6 +45,7 @@ class WorkerHandle:
         self._gist: object = None
         self._activity: tuple[int, int] | None = None
         self._active_s = self.reported_s
+        self._killed_pid: int | None = None
         self.child = Child(
             "placerd.pipeline.worker",
             settings=settings,
@@ -100,8 +103,7 @@ class WorkerHandle:
         match event:
             case Report():
                 self.report, self.reported_s = event, time_s
-                if event.stage_frames:
-                    self._blame.note_computing(time_s)
+                self._blame.note_report(event, time_s)
             case Profiled():
                 self.profile, self._refusal = event.profile, None
             case Trying():
@@ -109,21 +111,23 @@ class WorkerHandle:
             case ModelRefused():
                 self.profile, self._refusal = None, event.error
             case None:
-                self.report = Report()
+                self.report, self.reported_s = Report(), time_s
                 self.restarts += 1
+                self._killed_pid = None
                 self._blame.note_death(time_s)
 
     def _restart_if_frozen(self, now_s: float) -> None:
         """A worker that is loading a model is silent too, but it uses the CPU or the disk."""
         pid = self.child.pid
-        if pid is None or now_s - self.reported_s < FROZEN_AFTER_S / 2:
+        if pid is None or pid == self._killed_pid or now_s - self.reported_s < FROZEN_AFTER_S / 2:
             return
         activity = _activity(pid)
         if activity is None or activity != self._activity:
             self._activity, self._active_s = activity, now_s
-        elif now_s - max(self._active_s, self.reported_s) > FROZEN_AFTER_S:
+        is_frozen = now_s - max(self._active_s, self.reported_s) > FROZEN_AFTER_S
+        if is_frozen or now_s - self.reported_s > HUNG_AFTER_S:
             log.warning("the worker is frozen; killing it")
-            self._activity = None
+            self._killed_pid = pid
             self.child.kill()
 
 
