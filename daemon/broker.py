@@ -77,8 +77,9 @@ class Broker:
         traceback: TracebackType | None,
     ) -> None:
         # A clean disconnection cancels the will.
-        if self._availability_topic and self.connected:
-            sent = self._client.publish(self._availability_topic, "offline", qos=1, retain=True)
+        topic, self._availability_topic = self._availability_topic, None
+        if topic and self.connected:
+            sent = self._retain(topic, b"offline")
             with contextlib.suppress(RuntimeError, ValueError):
                 sent.wait_for_publish(timeout=1)
         # Not `loop_stop`, which waits for a connection attempt. The thread ends by itself.
@@ -109,6 +110,7 @@ class Broker:
         self._availability_topic = topic
         self._client.will_set(topic, "offline", qos=1, retain=True)
         self.retain_on_connect(topic, b"online")
+        self.subscribe(topic, self._on_availability)
 
     def retain_on_connect(self, topic: str, payload: bytes) -> None:
         self._retained[topic] = payload
@@ -135,6 +137,17 @@ class Broker:
     def publish_reliably(self, topic: str, payload: bytes) -> None:
         self._client.publish(topic, payload, qos=1)
 
+    def _retain(self, topic: str, payload: bytes) -> mqtt.MQTTMessageInfo:
+        sent = self._client.publish(topic, payload, qos=1, retain=True)
+        if sent.rc == mqtt.MQTT_ERR_QUEUE_SIZE:  # Full of replies. QoS 0 does not queue there.
+            return self._client.publish(topic, payload, retain=True)
+        return sent
+
+    def _on_availability(self, message: Message) -> None:
+        """A twin that leaves, or the late will of an earlier run, speaks in this node's name."""
+        if self._availability_topic and message.payload == b"offline" and not message.replayed:
+            self._retain(self._availability_topic, b"online")
+
     def _problem(self, failure: str) -> Problem:
         where = format_address(Address(self._config.host or "", self._config.port))
         return Problem(
@@ -157,7 +170,7 @@ class Broker:
         for topic in self._subscriptions:
             client.subscribe(topic, qos=1)
         for topic, payload in self._retained.items():
-            client.publish(topic, payload, qos=1, retain=True)
+            self._retain(topic, payload)
         self._unsent = []
         self._settle(failure=None)
 
