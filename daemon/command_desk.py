@@ -1,9 +1,11 @@
 """Carries out operators' commands. They queue up from any thread, and run on the agent's."""
 
 import concurrent.futures
+import contextlib
 import logging
 import queue
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -48,6 +50,7 @@ class CommandDesk:
         self._wake = wake
         self._waiting: queue.Queue[tuple[Command, Respond]] = queue.Queue(MAX_WAITING)
         self._replies: list[tuple[Reply, Respond]] = []
+        self._closed = threading.Event()
 
     def submit(self, command: Command, respond: Respond) -> None:
         if isinstance(command, commands.ShowStatus):
@@ -59,6 +62,14 @@ class CommandDesk:
         except queue.Full:
             respond(refusal(command.id, "too many commands are waiting"))
         self._wake()
+        if self._closed.is_set():
+            self.close()
+
+    def close(self) -> None:
+        """Refuse what is waiting and what is still to come. Call once the agent has stopped."""
+        self._closed.set()
+        for command, respond in self._take_waiting():
+            respond(refusal(command.id, "the daemon is stopping"))
 
     def answer(self, payload: bytes) -> bytes:
         """Run a command as it came from the control socket, and wait for its reply."""
@@ -73,8 +84,7 @@ class CommandDesk:
             return msgspec.json.encode(refusal(id_in(payload), busy))
 
     def run_waiting(self, now_s: float) -> None:
-        for _ in range(self._waiting.qsize()):
-            command, respond = self._waiting.get_nowait()
+        for command, respond in self._take_waiting():
             try:
                 reply = Reply(id=command.id, ok=True, result=self._run(command, now_s))
             except PlacerdError as error:
@@ -89,6 +99,11 @@ class CommandDesk:
         replies, self._replies = self._replies, []
         for reply, respond in replies:
             respond(reply)
+
+    def _take_waiting(self) -> Iterator[tuple[Command, Respond]]:
+        with contextlib.suppress(queue.Empty):
+            for _ in range(self._waiting.qsize()):
+                yield self._waiting.get_nowait()
 
     def _run(self, command: Command, now_s: float) -> object:
         settings = self._settings
@@ -128,10 +143,12 @@ class CommandDesk:
             check_pin(pin, self._observation())
 
     def _set(self, command: commands.Set) -> None:
-        if command.policy is not msgspec.UNSET and command.policy not in BUILT_IN_POLICIES:
-            raise PlacerdError(f"policy must be one of {', '.join(BUILT_IN_POLICIES)}")
-        self._settings.change(command)
-        self._adopt_policy(self._settings.policy, self._settings.config)
+        changes = self._settings.checked_changes(command)
+        if command.policy is not msgspec.UNSET:
+            if command.policy not in BUILT_IN_POLICIES:
+                raise PlacerdError(f"policy must be one of {', '.join(BUILT_IN_POLICIES)}")
+            self._adopt_policy(command.policy, self._settings.config)
+        self._settings.change(changes)
 
     def _reload(self) -> dict[str, list[str]]:
         running = self._settings.config

@@ -129,6 +129,7 @@ class _Service:
                 self._run(handle.child)
         if cluster := self._node.cluster:
             stack.callback(lambda: cluster.leave(time.monotonic()))
+        stack.callback(self.desk.close)
         self._run(self._agent)
         log.info("%s is running as a %s", config.node.id, self._reporter.status.role)
         self.notifier.ready()

@@ -53,7 +53,7 @@ class Settings:
         pinned = {key: value for key, value in _given(self._pin_command) if value is not None}
         return self._changes | {"pin": pinned}
 
-    def change(self, command: Set) -> None:
+    def checked_changes(self, command: Set) -> dict[str, Any]:
         changes = dict(_given(command))
         configured_c = self.config.control.temperature_limit_c
         if not changes:
@@ -62,6 +62,9 @@ class Settings:
             raise PlacerdError(
                 f"the temperature limit cannot be set above the config's {configured_c:g} °C"
             )
+        return changes
+
+    def change(self, changes: dict[str, Any]) -> None:
         self._changes |= changes
 
     def set_pin(self, command: SetPin, now_s: float) -> None:
