@@ -15,6 +15,7 @@ from placerd.daemon.sockets import listen_locally
 
 MAX_CONNECTIONS = 16
 TIMEOUT_S = 15.0
+ACCEPT_AGAIN_AFTER_S = 0.5
 
 
 def request(
@@ -38,18 +39,22 @@ def request(
 
 @contextlib.contextmanager
 def serve(path: Path, answer: Callable[[bytes], bytes]) -> Iterator[None]:
+    closing = threading.Event()
     with listen_locally(path) as listener:
         accepting = threading.Thread(
-            target=_accept, args=(listener, answer), name="control-socket", daemon=True
+            target=_accept, args=(listener, answer, closing), name="control-socket", daemon=True
         )
         accepting.start()
         try:
             yield
         finally:
+            closing.set()
             listener.shutdown(socket.SHUT_RDWR)  # Wakes `accept`, which closing would not.
 
 
-def _accept(listener: socket.socket, answer: Callable[[bytes], bytes]) -> None:
+def _accept(
+    listener: socket.socket, answer: Callable[[bytes], bytes], closing: threading.Event
+) -> None:
     slots = threading.Semaphore(MAX_CONNECTIONS)
 
     def converse(connection: socket.socket) -> None:
@@ -61,7 +66,10 @@ def _accept(listener: socket.socket, answer: Callable[[bytes], bytes]) -> None:
         finally:
             slots.release()
 
-    with contextlib.suppress(OSError):
-        while slots.acquire():
+    while slots.acquire() and not closing.is_set():
+        try:
             connection, _ = listener.accept()
             threading.Thread(target=converse, args=(connection,), daemon=True).start()
+        except (OSError, RuntimeError):  # Out of descriptors or threads, which passes.
+            slots.release()
+            closing.wait(ACCEPT_AGAIN_AFTER_S)
