@@ -1,8 +1,9 @@
+import os
 import shutil
 
 import pytest
 
-from placerd.controllers import meters
+from placerd.controllers import meters, poller
 from placerd.controllers.temperature import Thermometer
 from placerd.core.errors import ConfigError
 from tests.support.boards import (
@@ -151,6 +152,16 @@ def test_an_ina219_measures_a_pi(pi4):
     with open_board(pi4) as board:
         reading = board.sense(0)
     assert (reading.power_w, reading.power_source) == (4.25, "measured")
+
+
+def test_a_meter_that_is_stuck_does_not_keep_the_guard_from_starting(pi4, monkeypatch):
+    monkeypatch.setattr(poller, "FIRST_READ_S", 0.01)
+    put(pi4, "sys/class/hwmon/hwmon9/name", "ina219")
+    os.mkfifo(stuck := pi4 / "sys/class/hwmon/hwmon9/power1_input")
+    with open_board(pi4) as board:
+        assert tick(board, 0, limit_c=30).reason == "heat"
+        assert board.sense(0).power_source == "estimated"
+        stuck.write_text("")
 
 
 def test_rapl_counts_the_package_alone_and_across_its_wrap(tmp_path):
