@@ -21,7 +21,9 @@ REASONS: tuple[ThrottleReason, ...] = (
     "throttled",
     "soft_temperature_limit",
 )
-_UNDER_VOLTAGE, _SOFT_LIMIT, _NOW = 0b0001, 0b1000, 0b1111
+_UNDER_VOLTAGE, _SOFT_LIMIT = 0b0001, 0b1000
+# The soft limit's clock is known. Under these, even an idle CPU's may be all that is allowed.
+_HELD_AT_ANY_CLOCK = 0b0111
 
 SOFT_LIMIT_C = 60.0
 SOFT_LIMIT_KHZ = 1_200_000
@@ -68,7 +70,7 @@ class Firmware:
             return FirmwareState(flags=self._flags_from_sysfs())
         return FirmwareState(
             flags=flags,
-            held_at_khz=self._held_at_khz(throttled=bool(flags & _NOW)),
+            held_at_khz=self._held_at_khz(throttled=bool(flags & _HELD_AT_ANY_CLOCK)),
             power_w=pmic_power_w(self._ask("pmic_read_adc")) if self._has_pmic else None,
         )
 

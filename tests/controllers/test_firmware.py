@@ -102,6 +102,17 @@ def test_a_3b_plus_at_its_soft_limit_runs_slower_than_sysfs_says(tmp_path):
     assert reading.actual_khz == {"policy0": 1_200_000}
 
 
+def test_a_warm_3b_plus_is_not_held_at_the_clock_that_it_idled_at(tmp_path):
+    root, current = (
+        make_board("pi3b-plus", tmp_path / "root"),
+        f"{CPUFREQ}/policy0/scaling_cur_freq",
+    )
+    put(root, current, 600_000)
+    with open_board(root, vcgencmd=vcgencmd(tmp_path, flags=0x8, clock_hz=600_000_000)) as board:
+        put(root, current, 1_400_000)
+        assert board.sense(0).actual_khz == {"policy0": 1_200_000}
+
+
 @pytest.mark.parametrize(("temperature_c", "actual_khz"), [(59, 1_400_000), (61, 1_200_000)])
 def test_the_soft_limit_is_known_without_any_flags(tmp_path, temperature_c, actual_khz):
     root = make_board("pi3b-plus", tmp_path / "root")
