@@ -82,8 +82,8 @@ class Policy:
             if kind in own_names:
                 table = self._table_khz()
                 return table[-1 - state] if state < len(table) else 0
-            # Older kernels and ACPI do not say which CPUs a device slows.
-            if kind.startswith(("thermal-cpufreq", "Processor")):
+            # Older kernels, ACPI and older Jetsons do not say which CPUs a device slows.
+            if kind.startswith(("thermal-cpufreq", "Processor", "cpu-balanced")):
                 return 0
         return None
 

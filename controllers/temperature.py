@@ -110,6 +110,9 @@ class Thermometer:
         )
         # A package's sensor already reports its hottest core.
         cpu = [sensor for sensor in cpu if "/Core " not in sensor.name] or cpu
+        # AMD's Tctl is for fans, and up to 27 °C above the truth where there is a Tdie beside it.
+        if any(sensor.name.endswith("/Tdie") for sensor in cpu):
+            cpu = [sensor for sensor in cpu if not sensor.name.endswith("/Tctl")]
         return (cpu, same_chip) if cpu else (same_chip or last_resort, [])
 
     def _search_again(self, now_s: float) -> None:
