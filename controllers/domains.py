@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from placerd.controllers.cpufreq import CPU_FOLDER, Limits, Policy, find_policies
 from placerd.core.board import FrequencyDomain
-from placerd.core.errors import ConfigError
 from placerd.core.problem import Problem
 
 
@@ -21,8 +20,6 @@ def find_domains(
     root: Path, saved: Mapping[str, Limits], min_mhz: float | None, max_mhz: float | None
 ) -> list[Domain]:
     """The online policies. Limits saved by an earlier run count for more than what it left."""
-    _check_unit("min_frequency_mhz", min_mhz)
-    _check_unit("max_frequency_mhz", max_mhz)
     domains = []
     for policy in find_policies(root):
         offered_khz = policy.levels_khz()
@@ -59,18 +56,6 @@ def domain_problems(root: Path, domains: list[Domain]) -> list[Problem]:
             f"sudo chown $USER {root / CPU_FOLDER}/cpufreq/policy*/scaling_m??_freq",
         )
     ]
-
-
-def _check_unit(key: str, value_mhz: float | None) -> None:
-    if value_mhz is None or 20 <= value_mhz <= 20_000:
-        return
-    unit, per_mhz = ("GHz", 1e-3) if value_mhz < 20 else ("kHz", 1e3)
-    if value_mhz > 2e7:
-        unit, per_mhz = "Hz", 1e6
-    raise ConfigError(
-        f"hardware.{key} is in MHz, and {value_mhz:.10g} looks like {unit}. "
-        f"Did you mean {value_mhz / per_mhz:.10g}?"
-    )
 
 
 def _narrow(levels_khz: list[int], min_mhz: float | None, max_mhz: float | None) -> tuple[int, ...]:

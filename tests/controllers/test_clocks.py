@@ -4,7 +4,6 @@ import pytest
 
 from placerd.controllers import sysfs
 from placerd.core.board import ClockRequest
-from placerd.core.errors import ConfigError
 from tests.support.boards import (
     CPUFREQ,
     codes,
@@ -148,12 +147,6 @@ def test_a_minimum_above_the_little_cpus_leaves_them_their_top_level(tmp_path):
         make_board("rk3588-rock5b", tmp_path / "root"), min_frequency_mhz=2300
     ) as board:
         assert [d.frequencies_khz[0] for d in board.spec.domains] == [1_800_000, *[2_304_000] * 2]
-
-
-@pytest.mark.parametrize(("value", "unit"), [(1.5, "GHz"), (1_500_000, "kHz"), (1.5e9, "Hz")])
-def test_a_frequency_in_another_unit_is_recognised(pi4, value, unit):
-    with pytest.raises(ConfigError, match=rf"like {unit}\. Did you mean 1500\?"):
-        open_board(pi4, max_frequency_mhz=value).__enter__()
 
 
 def test_a_dry_run_decides_and_writes_nothing(pi4, written, tmp_path):
