@@ -65,11 +65,14 @@ class Periodic:
         self._tick_once(slot_s)
         while True:
             slot_s = self._skip_missed(slot_s)
+            period_s = self._period_s
             if not self._sleep(slot_s):
                 return
             now_s = time.monotonic()
-            if now_s >= slot_s + self._period_s:
-                slot_s += self._period_s
+            if self._period_s != period_s:
+                slot_s = now_s  # A new grid: its slots before now were never due.
+            elif now_s >= slot_s + period_s:
+                slot_s += period_s
             self._tick_once(now_s)
 
     def _skip_missed(self, slot_s: float) -> float:

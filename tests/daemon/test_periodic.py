@@ -20,13 +20,14 @@ def running(period_s, tick):
         loop.stop()
 
 
-def ticks_taking(durations_s, monkeypatch):
+def ticks_taking(durations_s, monkeypatch, *, then_period_s=1.0):
     """When ticks of these lengths start, with a period of 1 s and each sleep 0.01 s too long."""
     clock, starts_s = types.SimpleNamespace(now_s=0.0), []
 
     class Oversleeping(threading.Condition):
         def wait(self, timeout=None):
             clock.now_s += timeout + 0.01
+            loop.period_s = then_period_s
 
     def tick(now_s):
         starts_s.append(now_s)
@@ -52,6 +53,11 @@ def test_ticks_do_not_drift(monkeypatch):
 def test_a_stall_is_counted_and_not_made_up_for(monkeypatch):
     starts_s, overruns = ticks_taking([0, 3.5, 0, 0], monkeypatch)
     assert (starts_s, overruns) == (pytest.approx([0, 1.01, 5.01, 6.01]), 3)
+
+
+def test_a_shorter_period_does_not_count_the_last_long_sleep_as_a_stall(monkeypatch):
+    starts_s, overruns = ticks_taking([0, 0, 0], monkeypatch, then_period_s=0.1)
+    assert (starts_s, overruns) == (pytest.approx([0, 1.01, 1.12]), 0)
 
 
 def test_wake_a_new_period_and_stop_all_cut_a_long_sleep_short():
