@@ -62,6 +62,14 @@ def test_a_board_that_heats_faster_than_assumed_is_learned():
     assert breaches(warned=True) <= breaches(warned=False) / 4 > 0
 
 
+@pytest.mark.slow
+def test_boards_that_heat_too_fast_for_the_promise_overshoot_by_little_more():
+    peaks_c = [ambush(seed, surge_c=(9, 16)) - LIMIT_C for seed in range(1000)]
+    breaches = sum(peak_c > 2 for peak_c in peaks_c)
+    print(f"9-16 °C in 3 s: {max(peaks_c):+.1f} °C at worst, over 2 °C in {breaches} of 1000 runs")
+    assert max(peaks_c) < 7
+
+
 def test_random_boards_run_at_their_highest_sustainable_clock():
     boards = [random_physics(random.Random(seed)) for seed in range(40)]
     speeds = [
