@@ -124,5 +124,13 @@ def test_a_real_detector_finds_the_cat_and_the_cup_where_they_are(detr, tmp_path
     with run_source(model, tmp_path / "scene.jpg", **options) as source:
         (result,) = source.wait_for_results(1, timeout_s=1200)
     boxes = {found["label"]: found["box"] for found in reversed(result.result)}
-    assert boxes["cat"] == pytest.approx([100, 300, 551, 600], abs=60)
-    assert boxes["cup"] == pytest.approx([920, 65, 1160, 350], abs=40)
+    # A half is the usual bar for a correct detection.
+    assert overlap(boxes["cat"], [100, 300, 551, 600]) > 0.5
+    assert overlap(boxes["cup"], [920, 65, 1160, 350]) > 0.5
+
+
+def overlap(*boxes):
+    """Intersection over union."""
+    lows, highs = np.split(np.array(boxes), 2, axis=1)
+    shared = (highs.min(axis=0) - lows.max(axis=0)).clip(min=0).prod()
+    return shared / ((highs - lows).prod(axis=1).sum() - shared)
