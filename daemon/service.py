@@ -18,6 +18,7 @@ from placerd.core.names import EVERY_NODE
 from placerd.core.signing import Signer
 from placerd.daemon import control_socket, sockets
 from placerd.daemon.addresses import parse_address
+from placerd.daemon.advertising import reachable_address
 from placerd.daemon.broker import Broker
 from placerd.daemon.cluster import Cluster
 from placerd.daemon.command_desk import CommandDesk
@@ -202,7 +203,7 @@ class _Service:
         def address() -> Address:
             if advertise:
                 return parse_address(advertise, default_port=listening.port)
-            return sockets.reachable_address(listening, broker.local_host)
+            return reachable_address(listening, broker.local_host)
 
         return Cluster(
             self._config.node.id,
