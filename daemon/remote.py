@@ -35,12 +35,13 @@ def send_command(config: Config, node: str, fields: Mapping[str, Any]) -> dict[s
         if config.mqtt.commands == "signed":
             asked = visit.send_signed(command, everyone=node == EVERY_NODE)
         else:
-            asked = {node}
             visit.send(node, msgspec.json.encode(command))
+            asked = visit.announcers() if node == EVERY_NODE else {node}
         replies = visit.replies(command["id"], asked)
     if not replies:
         raise PlacerdError(f"no reply from {node} in cluster {config.cluster.name}")
-    return replies
+    silence = {"id": command["id"], "ok": False, "error": "it is on the broker, but did not reply"}
+    return replies | dict.fromkeys(sorted(asked - replies.keys()), silence)
 
 
 def strangers_on_broker(config: Config) -> tuple[Problem, ...]:
@@ -75,10 +76,10 @@ class _Visit(contextlib.ExitStack):
             raise PlacerdError("reaching another node needs mqtt.host in the config")
         self._config = config
         self._topics = Topics(config.cluster.name)
-        self._heard: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._heard = {leaf: queue.SimpleQueue[Message]() for leaf in ("announce", "reply")}
         self._broker = Broker(config, client_id=f"placerd-{secrets.token_hex(6)}")
-        for leaf in ("announce", "reply"):
-            self._broker.subscribe(self._topics.of(node, leaf), self._heard.put)
+        for leaf, heard in self._heard.items():
+            self._broker.subscribe(self._topics.of(node, leaf), heard.put)
 
     def __enter__(self) -> "_Visit":
         self.enter_context(self._broker)
@@ -91,10 +92,13 @@ class _Visit(contextlib.ExitStack):
         deadline_s = time.monotonic() + for_s
         with contextlib.suppress(queue.Empty):
             while (left_s := deadline_s - time.monotonic()) > 0:
-                message = self._heard.get(timeout=left_s)
+                message = self._heard[leaf].get(timeout=left_s)
                 node = self._topics.node_in(message.topic)
-                if message.topic.endswith(leaf) and is_node_name(node) and not message.replayed:
+                if is_node_name(node) and not message.replayed:
                     yield node, message
+
+    def announcers(self) -> set[str]:
+        return {node for node, _ in self.messages("announce", LISTEN_S)}
 
     def send(self, node: str, payload: bytes) -> None:
         self._broker.publish_reliably(self._topics.of(node, "command"), payload)
@@ -117,14 +121,13 @@ class _Visit(contextlib.ExitStack):
         return set(stamps)
 
     def replies(self, command_id: object, asked: set[str]) -> dict[str, dict[str, Any]]:
+        """Waits for the nodes asked. Those without a key never announce, but may reply too."""
         replies = {}
-        for node, message in self.messages(
-            "reply", LISTEN_S if EVERY_NODE in asked else REPLY_TIMEOUT_S
-        ):
+        for node, message in self.messages("reply", REPLY_TIMEOUT_S):
             with contextlib.suppress(MessageError):
                 reply = decode(message.payload, dict[str, Any])
                 if reply.get("id") == command_id:
                     replies[node] = reply
-            if asked <= replies.keys():
+            if asked <= replies.keys() and self._heard["reply"].empty():
                 break
         return replies
