@@ -68,7 +68,8 @@ class Head:
 
         period_s = max(settings.config.control.period_s, SHORTEST_PERIOD_S)
         premises = (
-            list(self.nodes),
+            profile.model_id,
+            [(name, view.board.verdict.shedding) for name, view in self.nodes.items()],
             settings.goal,
             settings.pin,
             settings.paused,
@@ -91,7 +92,7 @@ class Head:
         problems = list(self.policy.host.problems)
         if self.observation is None:
             return problems
-        if self.rollout.active and not self.rollout.active.routes:
+        if self.rollout.is_stranded:
             message = "No route can run the model: the nodes lack the memory, or are too hot."
             problems.append(Problem(code="no_route", message=message))
         try:
@@ -128,7 +129,8 @@ class Head:
     def _decide(self, observation: Observation, *, paused: bool) -> None:
         started_s = time.perf_counter()
         self.planner.observe(observation)
-        if paused:
+        # A plan without a route is not worth freezing: it would fail frames until the resume.
+        if paused and not self.rollout.is_stranded:
             self.rollout.pending = None
             return
         plan = self.policy.host.decide(observation, self.planner)

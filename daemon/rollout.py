@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from placerd.core.observation import NodeView
-from placerd.core.plan import Plan, Span
+from placerd.core.plan import Plan, Route, Span
 from placerd.core.profile import ModelProfile
 
 
@@ -33,6 +33,18 @@ class Rollout:
         if self.active and _cuts(plan) != _cuts(self.active):
             self.resplits += 1
         self.active, self.pending = plan, None
+
+    @property
+    def is_stranded(self) -> bool:
+        """The plan in force has no route."""
+        return self.active is not None and not self.active.routes
+
+    @property
+    def routes(self) -> tuple[Route, ...] | None:
+        """For the worker. None lets frames wait for a plan that is on its way; () fails them."""
+        if self.active is None or (self.is_stranded and self.pending):
+            return None
+        return self.active.routes
 
     @property
     def nodes(self) -> set[str]:

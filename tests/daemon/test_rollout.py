@@ -34,3 +34,13 @@ def test_a_node_without_room_for_both_drops_the_old_stage_first():
     rollout = switching(on_b=((2, 4),), budget_mb=40)
     assert rollout.cramped == {"b"}
     assert (rollout.spans_on("a"), rollout.spans_on("b")) == (((0, 1), (0, 2)), ((1, 4),))
+
+
+def test_frames_fail_without_a_route_but_wait_for_one_that_is_being_built():
+    rollout, nodes = Rollout(), {"a": make_node(), "b": make_node()}
+    rollout.propose(Plan(()))
+    rollout.advance(nodes, PROFILE)
+    assert rollout.routes == ()
+    rollout.propose(NEW)
+    rollout.advance(nodes, PROFILE)
+    assert rollout.routes is None
