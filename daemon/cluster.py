@@ -108,8 +108,10 @@ class Cluster:
         now_s: float,
         board: BoardState,
         appetite: Appetite,
-        allowed_peers: tuple[str, ...] | None,
         following: Following | None,
+        *,
+        allowed_peers: tuple[str, ...] | None,
+        unusable_peers: tuple[str, ...],
     ) -> None:
         last = self._announced
         changed = last is None or _intent(last) != (appetite, following)
@@ -120,6 +122,7 @@ class Cluster:
                 address=self._address(),
                 appetite=appetite,
                 allowed_peers=allowed_peers,
+                unusable_peers=unusable_peers,
                 following=following,
             )
             self._send(self._node, "announce", self._announced)

@@ -9,6 +9,7 @@ from placerd.daemon.frame_meter import FrameMeter
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.head import Head
 from placerd.daemon.protocol import Appetite, Following, Terms
+from placerd.daemon.setbacks import Setbacks
 from placerd.daemon.settings import Settings
 from placerd.daemon.source_handle import SourceHandle
 from placerd.daemon.worker_handle import WorkerHandle
@@ -39,6 +40,7 @@ class Node:
         self.dry_run = dry_run
         self.meter = FrameMeter()
         self.survey = Survey()
+        self._setbacks = Setbacks()
 
     def step(self, now_s: float) -> None:
         board = self.guard.state
@@ -85,7 +87,7 @@ class Node:
     def _orders(self, worker: WorkerHandle, board: BoardState, now_s: float) -> Orders:
         goal, terms = self.settings.goal, self.survey.terms
         rollout = self.head.rollout if self.head else None
-        routes = rollout.active.routes if rollout and rollout.active else None
+        routes = rollout.routes if rollout else None
         if not routes and board.verdict.shedding:
             routes = None  # Heat passes, so frames wait for it where they would fail for memory.
         return Orders(
@@ -106,13 +108,30 @@ class Node:
         if self.cluster is None:
             return
         appetite = "none" if self.survey.lease else self._appetite(now_s)
-        allowed = self.settings.config.cluster.peers
-        self.cluster.announce(now_s, board, appetite, allowed, self._following(worker, now_s))
+        self._note_setbacks(worker, now_s)
+        self.cluster.announce(
+            now_s,
+            board,
+            appetite,
+            self._following(worker, now_s),
+            allowed_peers=self.settings.config.cluster.peers,
+            unusable_peers=self._setbacks.unusable,
+        )
         terms_by_peer = {}
         if self.head and worker.profile:
             for peer in self.cluster.wanted_peers(self.survey, in_use=self.head.rollout.nodes):
                 terms_by_peer[peer] = self._terms(self.head, peer, worker.profile.model_id, now_s)
         self.cluster.offer(now_s, self.survey, terms_by_peer)
+
+    def _note_setbacks(self, worker: WorkerHandle, now_s: float) -> None:
+        failing = {
+            name
+            for name, following in self.survey.followers.items()
+            if name in worker.report.link_errors or (following.model and following.model.error)
+        }
+        nonces = {name: each.stamp.nonce for name, each in self.survey.announcements.items()}
+        working = self.head.nodes if self.head else {}
+        self._setbacks.note(now_s, nonces, failing=failing, working=working)
 
     def _following(self, worker: WorkerHandle, now_s: float) -> Following | None:
         offer, terms = self.survey.lease, self.survey.terms
@@ -147,4 +166,5 @@ class Node:
         return request
 
     def _appetite(self, now_s: float) -> Appetite:
-        return self.head.appetite(now_s) if self.head else "none"
+        has_model = self.worker is not None and self.worker.profile is not None
+        return self.head.appetite(now_s) if self.head and has_model else "none"

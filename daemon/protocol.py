@@ -78,6 +78,8 @@ class Announcement(Struct, frozen=True, kw_only=True):
     address: Address
     appetite: Appetite = "none"
     allowed_peers: tuple[Name, ...] | None = None
+    unusable_peers: tuple[Name, ...] = ()
+    """Those that this head cannot reach, or that cannot load its model. Rivals should take them."""
     following: Following | None = None
     leaving: bool = False
 

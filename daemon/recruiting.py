@@ -1,7 +1,8 @@
 """Which peers a head asks for, when several heads share them.
 
 There is no arbiter. Each head leaves a peer to any rival that needs it more, by a rule that all
-apply alike. Every such move evens out the numbers held, so the moves come to an end.
+apply alike. Every such move evens out the numbers held, so the moves come to an end. A peer that
+a head cannot use counts for nothing there, and the head keeps it only while nobody else would.
 """
 
 import hashlib
@@ -20,13 +21,20 @@ def choose_peers(
     """The peers to keep or ask for. Those in use are the last to be given up."""
     if own.appetite == "none":
         return []
-    held = Counter(other.following.head for other in others.values() if other.following)
     rivals = {name: other for name, other in others.items() if other.appetite != "none"}
+    held = Counter(
+        holder
+        for peer, other in others.items()
+        if other.following
+        and (holder := other.following.head) in rivals
+        and peer not in rivals[holder].unusable_peers
+    )
 
-    def preference(peer: str) -> tuple[bool, bool, bytes]:
+    def preference(peer: str) -> tuple[bool, bool, bool, bytes]:
         # The hash gives each head its own order, so that they seldom ask for the same peer.
         shuffled = hashlib.sha256(f"{head}/{peer}".encode()).digest()
-        return (others[peer].following is None, peer not in in_use, shuffled)
+        is_free = others[peer].following is None
+        return (peer in own.unusable_peers, is_free, peer not in in_use, shuffled)
 
     chosen: list[str] = []
     for peer in sorted((name for name in others if _may_ask(own, name, others)), key=preference):
@@ -34,7 +42,12 @@ def choose_peers(
             name
             for name, rival in rivals.items()
             if _may_use(rival, peer, others[peer])
-            and _needs_more(rival.appetite, held[name], own.appetite, len(chosen))
+            and peer not in rival.unusable_peers
+            and held[name] < MAX_PEERS
+            and (
+                peer in own.unusable_peers
+                or _needs_more(rival.appetite, held[name], own.appetite, len(chosen))
+            )
         )
         if claimant := min(claimants, key=held.__getitem__, default=None):
             held[claimant] += 1
@@ -56,6 +69,4 @@ def _may_use(head: Announcement, name: str, peer: Announcement) -> bool:
 
 
 def _needs_more(rival: Appetite, rival_holds: int, own: Appetite, own_holds: int) -> bool:
-    if rival_holds >= MAX_PEERS:
-        return False
     return rival_holds < own_holds if rival == own else rival == "busy"

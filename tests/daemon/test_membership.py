@@ -1,6 +1,11 @@
 import json
+import os
 import secrets
+import shutil
+import signal
+from pathlib import Path
 
+import onnx
 import pytest
 
 from tests.support.broker import Listener
@@ -80,3 +85,27 @@ def test_signed_mode_obeys_ctl_and_not_mosquitto_pub(cluster):
     assert not node.status()["paused"]
     reply = placerd("ctl", "-c", node.config_path, "--node", "a", "--json", "pause")
     assert json.loads(reply.stdout)["result"]["paused"]
+
+
+def test_a_head_that_has_lost_its_model_leaves_the_peers_to_others(cluster, model):
+    own_model = shutil.copy(model, cluster.folder)
+    head, peer = cluster.node("a", pipeline={"model": own_model}), cluster.node("b")
+    worker_pid = head.wait_for_peers("b")["worker_pid"]
+    Path(own_model).unlink()
+    os.kill(worker_pid, signal.SIGKILL)
+    peer.wait_until(lambda status: status["serving"] is None)
+    with Listener(cluster.broker) as mqtt:
+        heard = wait_for(lambda: mqtt.documents("placerd/default/a/announce"))
+    assert heard[0]["body"]["appetite"] == "none"
+
+
+def test_a_head_hands_over_a_peer_that_cannot_take_its_model(cluster, model):
+    """The other head is idle and holds no fewer, so nothing else would move the peer."""
+    large = cluster.folder / "large.onnx"
+    padded = onnx.load(model)
+    padded.doc_string = "x" * (2 << 20)
+    onnx.save(padded, large)
+    peer = cluster.node("p", pipeline={"model_cache_mb": 1})
+    cluster.node("large", pipeline={"model": large}, cluster={"peers": ["p"]})
+    peer.wait_until(lambda status: "model" in problem_codes(status))
+    cluster.node("small", pipeline={"model": model}, cluster={"peers": ["p"]}).wait_for_peers("p")

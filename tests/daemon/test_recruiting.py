@@ -72,3 +72,19 @@ def test_a_head_keeps_to_its_allowed_peers_and_claims_no_others():
 def test_only_a_busy_head_asks_another_head_and_only_an_idle_one(own, other, asked):
     others = {"x": announcement("x", appetite=other)}
     assert choose_peers("h", announcement("h", appetite=own), others, in_use=()) == asked
+
+
+def test_a_peer_that_its_head_cannot_use_goes_to_a_rival_however_rich():
+    heads = {"walled": BUSY | {"unusable_peers": ("p0",)}, "idle": IDLE}
+    assert settle(heads, 1, serving={"p0": "walled"}) == {"p0": "idle"}
+
+
+def test_a_peer_that_nobody_can_use_stays_where_it_is_for_another_try():
+    heads = dict.fromkeys(("a", "b"), BUSY | {"unusable_peers": ("p0",)})
+    assert settle(heads, 1, serving={"p0": "a"}) == {"p0": "a"}
+
+
+def test_unusable_peers_make_way_for_others():
+    full = settle({"h": BUSY}, MAX_PEERS)
+    heads = {"h": BUSY | {"unusable_peers": tuple(full)}}
+    assert settle(heads, 0, serving=full | {"new": None})["new"] == "h"
