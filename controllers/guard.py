@@ -37,7 +37,10 @@ class ThermalGuard:
         self._has_sensor = True
         if self._headroom is None:
             self._headroom = Headroom(now_s, reading.temperature_c, lowest_heat=self._heats[0])
-        in_force = self._heat(self._spec.clock_ratio(reading.limit_khz))
+        # A weak supply holds the clock down and lets go unannounced, so its limit proves nothing.
+        held = "under_voltage" in reading.throttled
+        clocks_khz = reading.actual_khz if held else reading.limit_khz
+        in_force = self._heat(self._spec.clock_ratio(clocks_khz))
         heat = min(in_force, self._heats[self._level])
         self._headroom.add(now_s, reading.temperature_c, reading.load_ratio, heat)
         self._choose_level(now_s, self._headroom, limit_c)

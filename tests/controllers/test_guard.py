@@ -22,8 +22,8 @@ PI4 = SPECS["pi4"]
 LOWEST = 600 / 1500
 
 
-def review(guard, now_s, temperature_c, load_ratio=1.0):
-    reading = Reading(
+def busy_reading(temperature_c, load_ratio=1.0):
+    return Reading(
         temperature_c=temperature_c,
         actual_khz={},
         limit_khz={},
@@ -32,7 +32,10 @@ def review(guard, now_s, temperature_c, load_ratio=1.0):
         power_w=0,
         power_source="estimated",
     )
-    return guard.review(now_s, reading, LIMIT_C)
+
+
+def review(guard, now_s, temperature_c, load_ratio=1.0):
+    return guard.review(now_s, busy_reading(temperature_c, load_ratio), LIMIT_C)
 
 
 def settled(physics, *, period_s=1.0, load_ratio=1.0, seconds=100):
@@ -108,6 +111,13 @@ def test_it_acts_before_the_limit_on_a_rising_temperature():
         on_steady = review(steady, second, 72)
     assert on_rise.reason == "heat"
     assert on_steady == Verdict()
+
+
+def test_a_clock_that_under_voltage_held_down_is_not_trusted_to_run_cool():
+    guard, reading = ThermalGuard(PI4), busy_reading(71)
+    held = structs.replace(reading, actual_khz=PI4.clocks_at(0), throttled=("under_voltage",))
+    assert [guard.review(s, held, LIMIT_C) for s in range(150)][-1].ceiling_ratio <= 0.6
+    assert [guard.review(s, reading, LIMIT_C) for s in range(150, 300)][-1] == Verdict()
 
 
 def test_extra_ticks_do_not_make_it_bolder():
