@@ -1,9 +1,8 @@
-"""Puts a daemon together from its config, runs it until a signal, and takes it apart."""
+"""Starts a daemon's parts in order, runs them until a signal, and stops them in reverse."""
 
 import contextlib
 import logging
 import math
-import os
 import signal
 import socket
 import time
@@ -11,37 +10,29 @@ from pathlib import Path
 
 import msgspec
 
-from placerd.controllers.board import Board
-from placerd.core.errors import PlacerdError
 from placerd.core.logs import set_level
 from placerd.core.names import EVERY_NODE
 from placerd.core.signing import Signer
-from placerd.daemon import control_socket, sockets
+from placerd.daemon import assembly, control_socket, sockets
 from placerd.daemon.addresses import parse_address
-from placerd.daemon.advertising import reachable_address
 from placerd.daemon.broker import Broker
-from placerd.daemon.cluster import Cluster
 from placerd.daemon.command_desk import CommandDesk
 from placerd.daemon.command_gate import CommandGate
 from placerd.daemon.commands import Reload
 from placerd.daemon.config import Config
 from placerd.daemon.config_file import load_config, read_key
 from placerd.daemon.guard_loop import GuardLoop
-from placerd.daemon.head import SHORTEST_PERIOD_S, Head
-from placerd.daemon.home_assistant import discovery_messages
+from placerd.daemon.head import SHORTEST_PERIOD_S
 from placerd.daemon.metrics import MetricsServer
 from placerd.daemon.node import Node
 from placerd.daemon.notify import Notifier
 from placerd.daemon.periodic import Periodic
-from placerd.daemon.policy_slot import PolicySlot
 from placerd.daemon.protocol import HEARTBEAT_S, Stamper, Topics
 from placerd.daemon.reporter import Reporter
 from placerd.daemon.settings import Settings
-from placerd.daemon.source_handle import SourceHandle, preprocessing_for
+from placerd.daemon.source_handle import SourceHandle
 from placerd.daemon.status import Status, Totals
-from placerd.daemon.worker_handle import WorkerHandle
 from placerd.pipeline.child import Child
-from placerd.pipeline.messages import Address, WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -89,18 +80,15 @@ class _Service:
         self.notifier = Notifier()
         self._settings = Settings(config)
 
-        self._guard = self._open_board(dry_run=dry_run)
-        self._broker = self._make_broker()
-        self._link = self._listen_for_peers()
-        self._node = Node(
-            self._settings,
-            self._guard,
-            worker=self._make_worker(),
-            head=self._make_head(),
-            cluster=self._make_cluster(),
-            source=self._make_source(),
-            dry_run=dry_run,
+        self._guard = GuardLoop(
+            assembly.open_board(config, stack, dry_run=dry_run),
+            period_s=config.control.period_s,
+            limit_c=config.control.temperature_limit_c,
+            now_s=time.monotonic(),
+            on_tick=self._feed_watchdog,
         )
+        self._broker = assembly.make_broker(config, self._stamper)
+        self._node = self._make_node(dry_run=dry_run)
         self._reporter = Reporter(
             self._node,
             broker=self._broker,
@@ -153,104 +141,30 @@ class _Service:
         part.start()
         self._stack.callback(part.stop)
 
-    def _open_board(self, *, dry_run: bool) -> GuardLoop:
-        config, hardware = self._config, self._config.hardware
-        _make_runtime_dir(config.node.runtime_dir)
-        board = Board(
-            root=hardware.root,
-            runtime_dir=config.node.runtime_dir,
-            temperature_sensors=hardware.temperature_sensors,
-            min_frequency_mhz=hardware.min_frequency_mhz,
-            max_frequency_mhz=hardware.max_frequency_mhz,
-            vcgencmd=hardware.vcgencmd,
+    def _make_node(self, *, dry_run: bool) -> Node:
+        config, stack, broker, key = self._config, self._stack, self._broker, self._key
+        wake, uri = self._agent.wake, config.source.uri
+        link = cluster = None
+        if broker and key:
+            listen = parse_address(config.cluster.listen)
+            link = stack.enter_context(sockets.listen_for_peers(listen))
+            cluster = assembly.make_cluster(
+                config, broker=broker, link=link, key=key, stamper=self._stamper, wake=wake
+            )
+        elif broker:
+            log.info("there is no cluster.key_file, so this node works alone")
+        worker = assembly.make_worker(
+            config, stack, link=link, key=key, report_period_s=self._agent.period_s / 2, wake=wake
+        )
+        return Node(
+            self._settings,
+            self._guard,
+            worker=worker,
+            head=assembly.make_head(config, stack),
+            cluster=cluster,
+            source=SourceHandle(uri, config, broker) if uri else None,
             dry_run=dry_run,
         )
-        return GuardLoop(
-            self._stack.enter_context(board),
-            period_s=config.control.period_s,
-            limit_c=config.control.temperature_limit_c,
-            now_s=time.monotonic(),
-            on_tick=self._feed_watchdog,
-        )
-
-    def _make_broker(self) -> Broker | None:
-        config = self._config
-        if config.mqtt.host is None:
-            return None
-        # With the node's id alone, twins would keep throwing each other off the broker.
-        broker = Broker(config, client_id=f"placerd-{config.node.id}-{self._stamper.nonce[:8]}")
-        broker.announce_availability(self._topics.of(config.node.id, "availability"))
-        if config.mqtt.home_assistant:
-            for topic, payload in discovery_messages(config).items():
-                broker.retain_on_connect(topic, payload)
-        return broker
-
-    def _listen_for_peers(self) -> socket.socket | None:
-        if self._broker is None:
-            return None
-        if self._key is None:
-            log.info("there is no cluster.key_file, so this node works alone")
-            return None
-        listen = parse_address(self._config.cluster.listen)
-        return self._stack.enter_context(sockets.listen_for_peers(listen))
-
-    def _make_cluster(self) -> Cluster | None:
-        if self._broker is None or self._link is None or self._key is None:
-            return None
-        broker, advertise = self._broker, self._config.cluster.advertise
-        listening = Address(*self._link.getsockname()[:2])
-
-        def address() -> Address:
-            if advertise:
-                return parse_address(advertise, default_port=listening.port)
-            return reachable_address(listening, broker.local_host)
-
-        return Cluster(
-            self._config.node.id,
-            broker=broker,
-            topics=self._topics,
-            signer=Signer(self._key),
-            stamper=self._stamper,
-            address=address,
-            wake=self._agent.wake,
-        )
-
-    def _make_worker(self) -> WorkerHandle | None:
-        config, pipeline = self._config, self._config.pipeline
-        if pipeline.model is None and self._link is None:
-            return None
-        frames = None
-        if pipeline.model:
-            frames = self._stack.enter_context(sockets.listen_locally(config.node.frame_socket))
-        settings = WorkerSettings(
-            node=config.node.id,
-            state_dir=str(config.node.state_dir),
-            threads=len(os.sched_getaffinity(0))
-            if pipeline.threads == "auto"
-            else pipeline.threads,
-            providers=pipeline.providers,
-            model_cache_bytes=pipeline.model_cache_mb << 20,
-            session_cache_bytes=pipeline.session_cache_mb << 20,
-            report_period_s=self._agent.period_s / 2,
-            client_fd=frames.fileno() if frames else None,
-            model_path=str(pipeline.model) if pipeline.model else None,
-            input_shapes=pipeline.input_shapes,
-            preprocessing=preprocessing_for(config.source),
-            link_fd=self._link.fileno() if self._link else None,
-            cluster_name=config.cluster.name,
-            cluster_key=self._key,
-        )
-        return WorkerHandle(settings, wake=self._agent.wake)
-
-    def _make_head(self) -> Head | None:
-        if self._config.pipeline.model is None:
-            return None
-        policy = self._stack.enter_context(contextlib.closing(PolicySlot(self._config)))
-        return Head(self._config.node.id, policy)
-
-    def _make_source(self) -> SourceHandle | None:
-        uri = self._config.source.uri
-        return SourceHandle(uri, self._config, self._broker) if uri else None
 
     def _take_commands(self, broker: Broker) -> None:
         node = self._config.node.id
@@ -293,12 +207,3 @@ def _agent_period_s(config: Config) -> float:
 
 def _has_stalled(loop: Periodic) -> bool:
     return time.monotonic() - loop.last_tick_s > loop.period_s + STALLED_AFTER_S
-
-
-def _make_runtime_dir(folder: Path) -> None:
-    try:
-        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
-    except OSError as error:
-        raise PlacerdError(
-            f"cannot make {folder}: {error.strerror}. Set node.runtime_dir to a folder of yours."
-        ) from error

@@ -1,0 +1,121 @@
+"""Makes a daemon's parts from its config. Whatever must be undone goes on `stack`."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from placerd.controllers.board import Board
+from placerd.core.errors import PlacerdError
+from placerd.core.signing import Signer
+from placerd.daemon import sockets
+from placerd.daemon.addresses import parse_address
+from placerd.daemon.advertising import reachable_address
+from placerd.daemon.broker import Broker
+from placerd.daemon.cluster import Cluster
+from placerd.daemon.config import Config
+from placerd.daemon.head import Head
+from placerd.daemon.home_assistant import discovery_messages
+from placerd.daemon.policy_slot import PolicySlot
+from placerd.daemon.protocol import Stamper, Topics
+from placerd.daemon.source_handle import preprocessing_for
+from placerd.daemon.worker_handle import WorkerHandle
+from placerd.pipeline.messages import Address, WorkerSettings
+
+
+def open_board(config: Config, stack: ExitStack, *, dry_run: bool) -> Board:
+    folder, hardware = config.node.runtime_dir, config.hardware
+    try:
+        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+    except OSError as error:
+        raise PlacerdError(
+            f"cannot make {folder}: {error.strerror}. Set node.runtime_dir to a folder of yours."
+        ) from error
+    board = Board(
+        root=hardware.root,
+        runtime_dir=folder,
+        temperature_sensors=hardware.temperature_sensors,
+        min_frequency_mhz=hardware.min_frequency_mhz,
+        max_frequency_mhz=hardware.max_frequency_mhz,
+        vcgencmd=hardware.vcgencmd,
+        dry_run=dry_run,
+    )
+    return stack.enter_context(board)
+
+
+def make_broker(config: Config, stamper: Stamper) -> Broker | None:
+    if config.mqtt.host is None:
+        return None
+    # With the node's id alone, twins would keep throwing each other off the broker.
+    broker = Broker(config, client_id=f"placerd-{config.node.id}-{stamper.nonce[:8]}")
+    broker.announce_availability(Topics(config.cluster.name).of(config.node.id, "availability"))
+    if config.mqtt.home_assistant:
+        for topic, payload in discovery_messages(config).items():
+            broker.retain_on_connect(topic, payload)
+    return broker
+
+
+def make_cluster(
+    config: Config,
+    *,
+    broker: Broker,
+    link: socket.socket,
+    key: bytes,
+    stamper: Stamper,
+    wake: Callable[[], None],
+) -> Cluster:
+    listening = Address(*link.getsockname()[:2])
+
+    def address() -> Address:
+        if config.cluster.advertise:
+            return parse_address(config.cluster.advertise, default_port=listening.port)
+        return reachable_address(listening, broker.local_host)
+
+    return Cluster(
+        config.node.id,
+        broker=broker,
+        topics=Topics(config.cluster.name),
+        signer=Signer(key),
+        stamper=stamper,
+        address=address,
+        wake=wake,
+    )
+
+
+def make_worker(
+    config: Config,
+    stack: ExitStack,
+    *,
+    link: socket.socket | None,
+    key: bytes | None,
+    report_period_s: float,
+    wake: Callable[[], None],
+) -> WorkerHandle | None:
+    pipeline, frames = config.pipeline, None
+    if pipeline.model:
+        frames = stack.enter_context(sockets.listen_locally(config.node.frame_socket))
+    elif link is None:
+        return None
+    settings = WorkerSettings(
+        node=config.node.id,
+        state_dir=str(config.node.state_dir),
+        threads=len(os.sched_getaffinity(0)) if pipeline.threads == "auto" else pipeline.threads,
+        providers=pipeline.providers,
+        model_cache_bytes=pipeline.model_cache_mb << 20,
+        session_cache_bytes=pipeline.session_cache_mb << 20,
+        report_period_s=report_period_s,
+        client_fd=frames.fileno() if frames else None,
+        model_path=str(pipeline.model) if pipeline.model else None,
+        input_shapes=pipeline.input_shapes,
+        preprocessing=preprocessing_for(config.source),
+        link_fd=link.fileno() if link else None,
+        cluster_name=config.cluster.name,
+        cluster_key=key,
+    )
+    return WorkerHandle(settings, wake=wake)
+
+
+def make_head(config: Config, stack: ExitStack) -> Head | None:
+    if config.pipeline.model is None:
+        return None
+    return Head(config.node.id, stack.enter_context(closing(PolicySlot(config))))
