@@ -33,7 +33,10 @@ class FrameMeter:
         counts = msgspec.structs.replace(traffic, stages=(), hops=())
         self.total += counts
         self._recent.append((now_s, counts))
-        while now_s - self._recent[0][0] >= RECENT_S:
+
+    def expire(self, now_s: float) -> None:
+        """Call on every tick, so that a silent worker does not keep its last frame rate."""
+        while self._recent and now_s - self._recent[0][0] >= RECENT_S:
             self._recent.popleft()
 
     @property

@@ -56,6 +56,7 @@ class Node:
         for report in worker.poll(now_s):
             self.meter.add_report(report)
             self._add_traffic(report.traffic, now_s)
+        self.meter.expire(now_s)
         if self.source and worker.profile:
             self.source.feed(worker.profile)
             # What a live source had to drop is load that the worker never saw.
