@@ -1,138 +1,152 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := agents cli controllers core daemon demo pipeline simulation
-SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
+# torchvision needs its own build of torch, so the exporter gets an environment to itself.
+EXPORT_VENV ?= build/export-venv
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
+
+PACKAGES := agents cli controllers core daemon demo pipeline simulation
+SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
+FUZZED := tests/core/test_signing.py tests/daemon/test_command_gate.py \
+	tests/daemon/test_protocol.py tests/pipeline/test_wire.py tests/pipeline/test_codecs.py
+
+DEMO := $(VENV)/demo.stamp
+DEV := $(VENV)/dev.stamp
+EXPORTER := $(EXPORT_VENV)/export.stamp
+
 # ONNX Runtime would report each run to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo demo-picture test lint system-packages clean
+##@ Every day
+.PHONY: help demo test lint system-packages clean
 
-demo: $(VENV)/demo.stamp
+help: ## List the targets. Most pass ARGS='...' on to their program
+	@awk -F ':.*## ' '/^##@/ { print "\n" substr($$0, 5) } \
+		/^[a-z].*## / { printf "  %-18s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+demo: $(DEMO) ## Two daemons on virtual Pis
 	$(BIN)/placerd demo $(ARGS)
 
-demo-picture: $(VENV)/demo.stamp
-	$(BIN)/python docs/draw_demo.py
-
-test: system-packages lint
+test: system-packages lint ## Lint, then all but the slow tests
 	$(BIN)/pytest $(ARGS)
 
-lint: $(VENV)/dev.stamp build/typecheck
+lint: $(DEV) build/typecheck ## ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p placerd
 	$(BIN)/lint-imports
 
-# torchvision needs its own build of torch, so the exporter gets an environment to itself.
-EXPORT_VENV ?= build/export-venv
-.PHONY: test-models bench-codecs
-test-models: $(VENV)/dev.stamp $(EXPORT_VENV)/export.stamp
-	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/pipeline/test_zoo.py $(ARGS)
+system-packages: ## Install the Debian packages that the tests use
+	@.ci/system-packages $(SYSTEM_PACKAGES)
 
-$(EXPORT_VENV)/export.stamp:
-	$(PYTHON) -m venv $(EXPORT_VENV)
-	$(EXPORT_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers -e '.[export]'
-	@touch $@
+clean: ## Remove the venvs and all that was built
+	rm -rf $(VENV) build dist *.egg-info
 
-bench-codecs: $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
+##@ Longer checks
+.PHONY: test-service test-guide test-git-install test-boards test-cortex-a72 test-models
+.PHONY: chaos soak fuzz
 
-.PHONY: bench bench-split
-bench: system-packages $(VENV)/dev.stamp $(EXPORT_VENV)/export.stamp
-	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.pipeline $(ARGS)
+test-service: $(DEV) ## The service under a real systemd; needs root. SUITE=trixie tries Debian 13
+	@.ci/system-packages fuse3 debootstrap
+	$(BIN)/pytest -m slow tests/service/test_systemd.py $(ARGS)
 
-bench-split: system-packages $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks.pipeline --parts split $(ARGS)
+test-guide: $(DEV) ## The two-Pi guide's commands, in containers; needs root
+	@.ci/system-packages fuse3 debootstrap iproute2
+	$(BIN)/pytest -m slow tests/service/test_guide.py $(ARGS)
 
-.PHONY: test-boards test-cortex-a72 bench-idle
-test-boards: system-packages $(VENV)/dev.stamp
+test-git-install: system-packages $(DEV) ## pip install of the committed tree, from a git URL
+	$(BIN)/pytest -m slow tests/test_packaging.py $(ARGS)
+
+test-boards: system-packages $(DEV) ## The guard under random loads, and restoring after random kills
 	$(BIN)/pytest -m slow -s tests/controllers $(ARGS)
 
-test-cortex-a72: $(VENV)/dev.stamp
+test-cortex-a72: $(DEV) ## The Arm wheels, on an emulated Pi 4 CPU
 	@.ci/system-packages $(SYSTEM_PACKAGES) qemu-user-static
 	tests/boards/cortex-a72.sh $(VENV) build/cortex-a72
 	ARM_PYTHON=$(CURDIR)/build/cortex-a72/python $(BIN)/pytest -m slow tests/boards $(ARGS)
 
-bench-idle: system-packages $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks.idle $(ARGS)
+test-models: $(DEV) $(EXPORTER) ## Export real models and split them; needs several GB of disk
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/pipeline/test_zoo.py $(ARGS)
 
-.PHONY: chaos soak fuzz bench-fleet
-chaos: system-packages $(VENV)/dev.stamp
+chaos: system-packages $(DEV) ## Faults in a running cluster
 	$(BIN)/pytest -m slow -s tests/chaos $(ARGS)
 
-soak: system-packages $(VENV)/dev.stamp
+soak: system-packages $(DEV) ## Whether memory, threads and descriptors stay flat
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-FUZZED := tests/core/test_signing.py tests/daemon/test_command_gate.py \
-	tests/daemon/test_protocol.py tests/pipeline/test_wire.py tests/pipeline/test_codecs.py
-fuzz: $(VENV)/dev.stamp
+fuzz: $(DEV) ## Many more random messages for the parsers
 	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 -m hypothesis $(FUZZED) $(ARGS)
 
-bench-fleet: system-packages $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks.fleet $(ARGS)
+##@ Benchmarks, for a quiet machine
+.PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
+.PHONY: bench-evaluate bench-learning bench-tables bench-fit
 
-# These two boot containers, so they need root. SUITE=trixie tries the next Debian.
-.PHONY: test-service test-guide dashboard bench-startup
-test-service: $(VENV)/dev.stamp
-	@.ci/system-packages fuse3 debootstrap
-	$(BIN)/pytest -m slow tests/service/test_systemd.py $(ARGS)
+bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.pipeline $(ARGS)
 
-test-guide: $(VENV)/dev.stamp
-	@.ci/system-packages fuse3 debootstrap iproute2
-	$(BIN)/pytest -m slow tests/service/test_guide.py $(ARGS)
+bench-split: system-packages $(DEV) ## Only ResNet-18 on two nodes against one
+	$(BIN)/python -m benchmarks.pipeline --parts split $(ARGS)
 
-bench-startup: system-packages $(VENV)/dev.stamp
+bench-codecs: $(DEV) ## What each codec saves and costs
+	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
+
+bench-idle: system-packages $(DEV) ## What an idle daemon costs
+	$(BIN)/python -m benchmarks.idle $(ARGS)
+
+bench-startup: system-packages $(DEV) ## How soon the commands answer and the daemon is ready
 	$(BIN)/python -m benchmarks.startup $(ARGS)
 
-dashboard: $(VENV)/dev.stamp
+bench-fleet: system-packages $(DEV) ## Many nodes on one broker
+	$(BIN)/python -m benchmarks.fleet $(ARGS)
+
+bench-decision: $(DEV) ## The CPU time of a decision
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.decision_time $(ARGS)
+
+bench-evaluate: $(DEV) ## Every policy, in simulation
+	$(BIN)/placerd evaluate --output build/evaluation $(ARGS)
+
+bench-learning: $(DEV) ## Learning on the device, in simulation
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.learning $(ARGS)
+
+bench-tables: $(DEV) ## The planner's splits against a measured table: TABLE=FILE
+	$(BIN)/python -m benchmarks.split_tables $(TABLE)
+
+bench-fit: $(DEV) ## The simulator's fit to public measurements: DATA=FOLDER
+	$(BIN)/python -m benchmarks.fit_simulator $(DATA)
+
+##@ Generated files that are committed
+.PHONY: weights dashboard demo-picture
+
+weights: $(DEV) ## Train agents/dqn.safetensors
+	OPENBLAS_NUM_THREADS=1 $(BIN)/placerd train --output build/checkpoints
+	cp build/checkpoints/dqn.safetensors agents/dqn.safetensors
+
+dashboard: $(DEV) ## Build monitoring/grafana/placerd.json
 	$(BIN)/python monitoring/grafana/build.py
 
-.PHONY: test-git-install
-test-git-install: system-packages $(VENV)/dev.stamp
-	$(BIN)/pytest -m slow tests/test_packaging.py $(ARGS)
+demo-picture: $(DEMO) ## Draw docs/demo.svg from a new run
+	$(BIN)/python docs/draw_demo.py
 
-system-packages:
-	@.ci/system-packages $(SYSTEM_PACKAGES)
-
-clean:
-	rm -rf $(VENV) build dist *.egg-info
+# What the targets above set up for themselves.
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/demo.stamp: pyproject.toml | $(BIN)/pip
+$(DEMO): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[demo]'
 	@touch $@
 
-$(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
+$(DEV): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	@touch $@
+
+$(EXPORTER):
+	$(PYTHON) -m venv $(EXPORT_VENV)
+	$(EXPORT_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers -e '.[export]'
 	@touch $@
 
 # mypy and editors cannot follow an editable install's import hook, so they get links instead.
 build/typecheck:
 	@mkdir -p $@/placerd
 	@for package in $(PACKAGES); do ln -s ../../../$$package $@/placerd/; done
-
-.PHONY: bench-evaluate bench-fit
-bench-evaluate: $(VENV)/dev.stamp
-	$(BIN)/placerd evaluate --output build/evaluation $(ARGS)
-
-bench-fit: $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks.fit_simulator $(DATA)
-
-.PHONY: bench-decision bench-tables
-bench-decision: $(VENV)/dev.stamp
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.decision_time $(ARGS)
-
-bench-tables: $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks.split_tables $(TABLE)
-
-.PHONY: weights bench-learning
-weights: $(VENV)/dev.stamp
-	OPENBLAS_NUM_THREADS=1 $(BIN)/placerd train --output build/checkpoints
-	cp build/checkpoints/dqn.safetensors agents/dqn.safetensors
-
-bench-learning: $(VENV)/dev.stamp
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.learning $(ARGS)
