@@ -51,7 +51,7 @@ test-service: $(DEV) ## The service under a real systemd; needs root. SUITE=trix
 	@.ci/system-packages fuse3 debootstrap
 	$(BIN)/pytest -m slow tests/service/test_systemd.py $(ARGS)
 
-test-guide: $(DEV) ## The two-Pi guide's commands, in containers; needs root
+test-guide: $(DEV) ## The commands of the README and the two-Pi guide, in containers; needs root
 	@.ci/system-packages fuse3 debootstrap iproute2
 	$(BIN)/pytest -m slow tests/service/test_guide.py $(ARGS)
 

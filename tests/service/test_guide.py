@@ -1,10 +1,11 @@
-"""docs/two-pis.md, command for command, on two blank containers: `make test-guide`."""
+"""The README and the two-Pi guide, command for command, in blank containers: `make test-guide`."""
 
 import json
 import re
 import subprocess
 
 import pytest
+from PIL import Image
 
 from tests.service.debian import REPOSITORY
 from tests.service.pi import blank_pi, copy_source
@@ -15,6 +16,20 @@ from tests.support.waiting import wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 GUIDE = (REPOSITORY / "docs/two-pis.md").read_text()
+README = (REPOSITORY / "README.md").read_text()
+
+
+def blocks(page, language="sh"):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def readme_block(word, language="sh"):
+    [block] = (block for block in blocks(README, language) if word in block)
+    return block
+
+
+def status(pi):
+    return json.loads(pi.run("placerd status --json"))
 
 
 def connect(pis):
@@ -33,6 +48,25 @@ def connect(pis):
     one.run(f"mkdir .ssh; echo '{public_key}' >.ssh/authorized_keys", "pi")
 
 
+def test_the_readme_leads_an_ordinary_user_to_results(tmp_path):
+    with blank_pi(tmp_path, "pi1") as pi:
+        copy_source(pi, "/home/pi/placerd")
+        tiny_cnn(pi.path("/home/pi/model.onnx"), size=96)
+        # Not in the home folder itself, where Python would import placerd from the clone.
+        project = pi.path("/home/pi/project")
+        (project / "photos").mkdir(parents=True)
+        for colour in ("red", "green", "blue"):
+            Image.new("RGB", (320, 240), colour).save(project / f"photos/{colour}.jpg")
+        (project / "classify.py").write_text(readme_block("Client", "python"))
+
+        pi.run("cd placerd\n" + readme_block("install.sh"), "pi")
+
+        classes = pi.run("cd project; /opt/placerd/venv/bin/python classify.py", "pi").split()
+        assert len(classes) == 3
+        assert all(int(each) in range(10) for each in classes)
+        assert "pi1: head" in pi.run("placerd status", "pi")
+
+
 def test_the_guide_leads_to_a_working_cluster_and_two_measurements(tmp_path):
     with blank_pi(tmp_path, "pi1") as pi1, blank_pi(tmp_path, "pi2") as pi2:
         pis = {"pi1": pi1, "pi2": pi2}
@@ -42,7 +76,7 @@ def test_the_guide_leads_to_a_working_cluster_and_two_measurements(tmp_path):
         tiny_cnn(pi1.path("/home/pi/model.onnx"), size=96)
 
         printed = []
-        for block in re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL):
+        for block in blocks(GUIDE):
             where = re.match(r"# on (\w+)\n", block)[1]
             # The only departure from the page: its minutes are cut to seconds.
             script = re.sub(r"(--seconds|sleep) \d+", r"\1 8", block)
@@ -55,8 +89,8 @@ def test_the_guide_leads_to_a_working_cluster_and_two_measurements(tmp_path):
             assert float(re.search(r"([\d.]+) frames/s", figures)[1]) > 0
         assert "pi2: from 35 °C" in placerd
 
-        def peers():
-            return json.loads(pi1.run("placerd status --json"))["peers"]
-
-        wait_for(lambda: [peer["node"] for peer in peers() if peer["usable"]] == ["pi2"])
+        wait_for(lambda: [p["node"] for p in status(pi1)["peers"] if p["usable"]] == ["pi2"])
+        pi1.run(readme_block("mosquitto_pub"), "pi")
+        wait_for(lambda: status(pi1)["overrides"], what="the pin")
+        wait_for(lambda: status(pi1)["plan"]["split"] == 3, what="the pinned split")
         assert "Traceback" not in pi1.journal() + pi2.journal()
