@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 # A loop that has not finished a tick for this long, on top of its period, has stalled.
 STALLED_AFTER_S = 15.0
+# A guard that looks less often must keep more heat in reserve, which costs clock.
+LONGEST_GUARD_PERIOD_S = 1.0
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -82,7 +84,7 @@ class _Service:
 
         self._guard = GuardLoop(
             assembly.open_board(config, stack, dry_run=dry_run),
-            period_s=config.control.period_s,
+            period_s=_guard_period_s(config),
             limit_c=config.control.temperature_limit_c,
             now_s=time.monotonic(),
             on_tick=self._feed_watchdog,
@@ -133,9 +135,9 @@ class _Service:
         finally:
             self.desk.send_replies()
         config = self._settings.config
-        if self._guard.sleeper.period_s != config.control.period_s:
-            self._guard.sleeper.period_s = config.control.period_s
-            self._agent.period_s = _agent_period_s(config)
+        if self._guard.sleeper.period_s != _guard_period_s(config):
+            self._guard.sleeper.period_s = _guard_period_s(config)
+        self._agent.period_s = _agent_period_s(config)
 
     def _run(self, part: Periodic | Child) -> None:
         part.start()
@@ -197,6 +199,10 @@ class _Service:
             tick_overruns={loop.name: loop.overruns for loop in loops},
             tick_age_s={loop.name: time.monotonic() - loop.last_tick_s for loop in loops},
         )
+
+
+def _guard_period_s(config: Config) -> float:
+    return min(config.control.period_s, LONGEST_GUARD_PERIOD_S)
 
 
 def _agent_period_s(config: Config) -> float:

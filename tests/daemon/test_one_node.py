@@ -54,8 +54,21 @@ def test_the_guard_overrules_a_pin_and_a_pause(cluster):
     assert limits_khz(node.root)["policy0"][1] == 600_000
 
 
+def test_the_guard_does_not_wait_for_a_long_period(cluster):
+    node = cluster.node("a", control={"period_s": 10}, mqtt=NO_BROKER)
+    node.wait_until()
+    # Five ticks on a 10 s grid would take at least 40 s.
+    energies_j = set()
+
+    def has_ticked_five_times():
+        energies_j.update(j for key, j in node.metrics().items() if "joules" in key[0])
+        return len(energies_j) > 5
+
+    wait_for(has_ticked_five_times, timeout_s=30)
+
+
 def test_frames_wait_while_a_lone_head_cools_down(cluster, model):
-    node = cluster.node("a", pipeline={"model": model}, mqtt=NO_BROKER)
+    node = cluster.node("a", control={"period_s": 10}, pipeline={"model": model}, mqtt=NO_BROKER)
     node.wait_until(lambda status: status["plan"])
     with Load(node.socket, model, frames_per_s=50) as load:
         set_temperature(node.root, 85)
