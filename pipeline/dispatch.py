@@ -14,7 +14,7 @@ from placerd.core.profile import ModelProfile
 from placerd.pipeline import cargo, lanes, pictures
 from placerd.pipeline.callers import Job
 from placerd.pipeline.cargo import Cargo, Packed
-from placerd.pipeline.engine import Engine
+from placerd.pipeline.engine import Engine, Step
 from placerd.pipeline.lanes import Lane
 from placerd.pipeline.link import PeerLink
 from placerd.pipeline.link_messages import Failed, Refused, Result, Trail, Work
@@ -133,18 +133,18 @@ class Dispatcher:
             lane.progress_s = flight.started_s
         lane.frames += 1
         job.start()
+        runner, step = self._shop.coder, None
         if lane.home_span:
             self._home_backlog += 1
-            self._engine.announce(lane.home_span)
-        runner = self._shop.compute if lane.home_span else self._shop.coder
-        runner.run(partial(self._do_home_part, flight), partial(self._go_on, flight))
+            runner, step = self._shop.compute, self._engine.reserve(lane.stages[0])
+        runner.run(partial(self._do_home_part, flight, step), partial(self._go_on, flight))
 
-    def _do_home_part(self, flight: _Flight) -> Cargo | Packed:
+    def _do_home_part(self, flight: _Flight, step: Step | None) -> Cargo | Packed:
         """For a thread."""
         flight.wait_s = time.monotonic() - flight.started_s
         load, stages = Cargo(flight.job.inputs, Trail()), flight.lane.stages
-        if flight.lane.home_span:
-            load, stages = self._engine.run(stages[0], load), stages[1:]
+        if step:
+            load, stages = step(load), stages[1:]
         if not stages:
             return load
         sender, stage = self._shop.settings.node, stages[0]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,13 +15,15 @@ from placerd.pipeline import pictures
 from placerd.pipeline.cargo import Cargo
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.messages import ModelStatus, Preprocessing, Trying
-from placerd.pipeline.stages import StageCache, available_bytes
+from placerd.pipeline.stages import StageCache, StageSession, available_bytes
 from placerd.pipeline.workshop import Workshop, reason_for
 
 log = logging.getLogger(__name__)
 
 # The memory that was lacking may have come free by then.
 RETRY_FAILED_AFTER_S = 60.0
+
+Step = Callable[[Cargo], Cargo]
 
 
 class Engine:
@@ -79,15 +82,19 @@ class Engine:
         if self._next_to_build() and (self._builder is None or self._builder.done()):
             self._builder = asyncio.create_task(self._build_wanted())
 
-    def announce(self, span: Span) -> None:
-        """Call before a frame is run, so that control can blame a crash on a new stage."""
-        if span not in self._tried:
-            self._tried.add(span)
-            self._shop.emit(Trying(self.graph.model_id, span))
+    def reserve(self, stage: Stage) -> Step:
+        """One frame's run of a ready stage, for the compute thread.
 
-    def run(self, stage: Stage, cargo: Cargo) -> Cargo:
-        """For the compute thread."""
-        session = self._cache.get(stage.span)
+        It holds on to the session, which a new plan may drop while the frame is queued.
+        """
+        if stage.span not in self._tried:
+            # So that control can blame a crash on a new stage.
+            self._tried.add(stage.span)
+            self._shop.emit(Trying(self.graph.model_id, stage.span))
+        return partial(self._run, self._cache.if_ready(stage.span), stage)
+
+    def _run(self, session: StageSession | None, stage: Stage, cargo: Cargo) -> Cargo:
+        session = session or self._cache.get(stage.span)
         started_s = time.perf_counter()
         tensors = session.run(pictures.preprocess(cargo.tensors, self.graph, self._preprocessing))
         sample = StageSample(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from placerd.core.errors import PlacerdError
 from placerd.pipeline import cargo, profiler
 from placerd.pipeline.cargo import Packed
-from placerd.pipeline.engine import Engine
+from placerd.pipeline.engine import Engine, Step
 from placerd.pipeline.link import PeerLink
 from placerd.pipeline.link_messages import (
     Broken,
@@ -97,8 +97,7 @@ class Server:
         assert head
         self.queued_frames += 1
         self._queued_bytes += len(body)
-        engine.announce(work.stages[work.position].span)
-        compute = partial(_compute, engine, head, work, body)
+        compute = partial(_compute, engine.reserve(work.stages[work.position]), head, work, body)
         self._shop.compute.run(compute, partial(self._pass_on, head, work, len(body)))
 
     def _reason_to_refuse(self, link: PeerLink, work: Work, size_bytes: int) -> str | None:
@@ -187,10 +186,10 @@ class Server:
             link.send(want)
 
 
-def _compute(engine: Engine, head: PeerLink, work: Work, body: memoryview) -> Packed:
+def _compute(step: Step, head: PeerLink, work: Work, body: memoryview) -> Packed:
     if not head.is_open:
         raise PlacerdError("the head has gone")
     stage, *later = work.stages[work.position :]
-    outputs = engine.run(stage, cargo.unpack(body, work.trail))
+    outputs = step(cargo.unpack(body, work.trail))
     receiver, codec = (later[0].node, later[0].codec) if later else (work.head, "raw")
     return cargo.pack(outputs, sender=stage.node, receiver=receiver, split=stage.end, codec=codec)

@@ -108,17 +108,17 @@ class StageCache:
 
     def get(self, span: Span) -> StageSession:
         """The stage, built now if need be."""
-        if stage := self._use(span):
+        if stage := self.if_ready(span):
             return stage
         with self._building:
-            return self._use(span) or self._build(span)
+            return self.if_ready(span) or self._build(span)
 
     def keep(self, spans: Iterable[Span]) -> None:
         """Say which stages must not be dropped from now on. This builds nothing."""
         self._kept = frozenset(spans)
         self._drop_spares(self._spare_bytes)
 
-    def _use(self, span: Span) -> StageSession | None:
+    def if_ready(self, span: Span) -> StageSession | None:
         with self._lock:
             if stage := self._stages.pop(span, None):
                 self._stages[span] = stage

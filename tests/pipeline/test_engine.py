@@ -3,18 +3,21 @@ from pathlib import Path
 
 import pytest
 
+from placerd.core.plan import Stage
 from placerd.pipeline import engine, stages
+from placerd.pipeline.cargo import Cargo
 from placerd.pipeline.engine import Engine
+from placerd.pipeline.link_messages import Trail
 from placerd.pipeline.messages import Orders, Preprocessing, WorkerSettings
 from placerd.pipeline.network import Network
 from placerd.pipeline.workshop import Workshop
-from tests.support.models import tiny_cnn
+from tests.support.models import random_frame, tiny_cnn
 
 OLD, NEW, WHOLE = (0, 3), (1, 4), (0, 4)
 
 
-def make_engine(folder: Path, orders):
-    settings = WorkerSettings(node="node", state_dir=str(folder), threads=1)
+def make_engine(folder: Path, orders, **options):
+    settings = WorkerSettings(node="node", state_dir=str(folder), threads=1, **options)
     network = Network(settings, on_change=print, on_payload=print)
     shop = Workshop(settings, network, emit=lambda _event: None, report_soon=lambda: None)
     graph = shop.store.open(shop.store.add(tiny_cnn(folder / "tiny.onnx")))
@@ -42,6 +45,18 @@ def test_an_old_stage_gives_way_to_a_new_one_only_if_memory_is_short(
         assert await ready_after_wanting(made, OLD) == {OLD}
         assert await ready_after_wanting(made, NEW) == ready
         assert made.is_ready(OLD) == (OLD in ready)
+
+    asyncio.run(scenario())
+
+
+def test_a_queued_frame_does_not_rebuild_a_stage_that_was_dropped_to_make_room(tmp_path):
+    async def scenario():
+        made = make_engine(tmp_path, lambda _graph: Orders(), session_cache_bytes=0)
+        await ready_after_wanting(made, OLD)
+        step = made.reserve(Stage("node", *OLD))
+        assert await ready_after_wanting(made, NEW) == {NEW}
+        assert step(Cargo(random_frame(0), Trail())).tensors
+        assert made.status.ready_spans == (NEW,)
 
     asyncio.run(scenario())
 
