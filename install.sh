@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs or upgrades placerd from this folder: a new venv, then `placerd install`.
+[ -n "${BASH_VERSION:-}" ] || exec bash "$0" "$@" # Started as `sh install.sh`.
 set -euo pipefail
 
 usage() {
@@ -33,8 +34,12 @@ while [ $# -gt 0 ]; do
     --lean) lean=true ;;
     --camera | --no-start) options+=("$1") ;;
     --node-id | --broker | --mqtt-username | --mqtt-password-file | --key-file | --model)
-      [ $# -gt 1 ] || fail "$1 needs a value." 2
-      case $1 in *-file | --model) [ -e "$2" ] || fail "$1: there is no $2." 2 ;; esac
+      # An empty variable, unquoted, would make the next option this one's value.
+      [[ $# -gt 1 && $2 != --* ]] || fail "$1 needs a value." 2
+      case $1 in
+        *-file | --model) [[ -e $2 && ! -d $2 ]] || fail "$1: there is no file $2." 2 ;;
+        --broker) [[ $2 != *[/@]* ]] || fail "$1 takes HOST or HOST:PORT, not a URL." 2 ;;
+      esac
       options+=("$1=$2")
       shift ;;
     *) fail "unknown option $1; see --help." 2 ;;

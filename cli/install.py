@@ -22,6 +22,9 @@ def install(no_start: bool, **choices: Any) -> None:
     and what was learned, and changes only what its options name.
     """
     from placerd.daemon import install as service
-    from placerd.daemon.install_files import Choices
+    from placerd.daemon.install_files import BadChoiceError, Choices
 
-    service.install(Choices(**choices), start=not no_start)
+    try:
+        service.install(Choices(**choices), start=not no_start)
+    except BadChoiceError as error:
+        raise click.UsageError(str(error)) from None

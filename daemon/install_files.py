@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -20,6 +21,10 @@ from placerd.daemon.config_file import parse_address, parse_config
 from placerd.daemon.config_secrets import MIN_KEY_BYTES, read_key_file, read_password_file
 from placerd.pipeline.graph_walk import nested
 from placerd.pipeline.store_import import read_onnx
+
+
+class BadChoiceError(PlacerdError):
+    """The mistake is on the command line, not in the config."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +76,9 @@ def configure(layout: Layout, choices: Choices) -> list[Path]:
     text = old_text
     for key, value in _settings(layout, choices, fresh=fresh):
         text = with_value(text, key, value)
-    key_file = parse_config(text, layout.config).cluster.key_file
-    secret_files = dict(_secret_files(layout, choices, wants_key=key_file == layout.key))
+    with _blaming_the_choices(layout):
+        key_file = parse_config(text, layout.config).cluster.key_file
+        secret_files = dict(_secret_files(layout, choices, wants_key=key_file == layout.key))
     if choices.model:
         _copy_model(choices.model, layout.models)
     for path, secret in secret_files.items():
@@ -82,6 +88,16 @@ def configure(layout: Layout, choices: Choices) -> list[Path]:
         with _replacing(layout.config, keep_access=True) as draft:
             draft.write_text(text, "utf-8")
     return list(secret_files)
+
+
+@contextlib.contextmanager
+def _blaming_the_choices(layout: Layout) -> Iterator[None]:
+    """A line number would point into a config that was never written."""
+    try:
+        yield
+    except ConfigError as error:
+        place = rf"(?m)^{re.escape(str(layout.config))}(:\d+)?: "
+        raise BadChoiceError(re.sub(place, "", str(error))) from None
 
 
 def _settings(layout: Layout, choices: Choices, *, fresh: bool) -> Iterator[tuple[str, str | int]]:
@@ -103,7 +119,7 @@ def _broker_settings(text: str) -> Iterator[tuple[str, str | int]]:
     try:
         broker = parse_address(text, default_port=0)
     except ConfigError:
-        raise ConfigError("--broker takes HOST or HOST:PORT, such as pi1.local:1883") from None
+        raise BadChoiceError("--broker takes HOST or HOST:PORT, such as pi1.local:1883") from None
     yield "mqtt.host", broker.host
     if broker.port:
         yield "mqtt.port", broker.port

@@ -12,7 +12,7 @@ from placerd.cli.install import install
 from placerd.core.errors import PlacerdError
 from placerd.daemon.config_edit import with_value
 from placerd.daemon.config_file import changed_keys, load_config, parse_config, read_key
-from placerd.daemon.install_files import Choices, Layout, configure, packaged
+from placerd.daemon.install_files import BadChoiceError, Choices, Layout, configure, packaged
 from tests.support.models import tiny_cnn
 
 INSTALL_SH = Path(__file__).parents[2] / "install.sh"
@@ -123,6 +123,30 @@ def test_a_bad_choice_changes_nothing(layout, tmp_path, choice, said):
     with pytest.raises(PlacerdError, match=said):
         configure(layout, Choices(**{"broker": "new", **choice}))
     assert files_in(tmp_path) == files
+
+
+def test_a_bad_choice_is_not_blamed_on_a_line_of_the_config(layout):
+    with pytest.raises(BadChoiceError, match=r"^node\.id: 'my pi' cannot be a name"):
+        configure(layout, Choices(node_id="my pi"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("--broker --lean", "--broker needs a value"),
+        ("--broker mqtt://pi1", "not a URL"),
+        ("--model .", "there is no file"),
+        ("--key-file=absent", "there is no file"),
+        ("--leen", "unknown option"),
+    ],
+)
+@pytest.mark.parametrize("shell", ["bash", "sh"])
+def test_install_sh_names_a_mistake_before_it_downloads(shell, arguments, said, tmp_path):
+    # With --help last, a mistake that got through would still install nothing.
+    command = [shell, INSTALL_SH, *arguments.split(), "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=tmp_path)
+    assert done.returncode == 2
+    assert said in done.stderr
 
 
 def test_install_sh_offers_every_option_of_placerd_install():
