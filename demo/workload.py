@@ -18,6 +18,7 @@ from placerd.pipeline.codecs import Tensors
 from placerd.pipeline.graph import InputError, ModelGraph
 from placerd.pipeline.messages import Preprocessing
 from placerd.pipeline.pictures import PICTURE, picture_input, preprocess
+from placerd.pipeline.source_frames import MAX_PICTURE_BYTES
 from placerd.pipeline.store import ModelStore
 
 # More than are ever in flight, so that a result in the wrong place cannot pass for the right one.
@@ -68,21 +69,28 @@ def _pictures(folder: Path, graph: ModelGraph, notices: list[str]) -> list[Tenso
         raise PlacerdError(f"--images needs a model that takes a picture; this one takes {inputs}")
     frames: list[Tensors] = []
     skipped: list[str] = []
-    for path in sorted(folder.iterdir()):
+    for path in _visible_files(folder):
         if len(frames) == MOST_PICTURES:
             notices.append(f"Using only the first {MOST_PICTURES} pictures in {folder}.")
             break
-        if path.is_file() and not path.name.startswith("."):
-            try:
-                frames.append(_as_inputs(np.fromfile(path, np.uint8), graph))
-            except (InputError, OSError) as error:
-                skipped.append(f"{path.name} ({error})")
+        try:
+            # Not the whole of a film that lies among the photographs.
+            frames.append(_as_inputs(np.fromfile(path, np.uint8, MAX_PICTURE_BYTES), graph))
+        except (InputError, OSError) as error:
+            skipped.append(f"{path.relative_to(folder)} ({error})")
     if not frames:
         raise PlacerdError(f"no picture in {folder}{f', only {skipped[0]}' if skipped else ''}")
     if skipped:
         more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
         notices.append(f"Skipped {skipped[0]}{more}.")
     return frames
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.rglob("*")):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.is_file() and not hidden:
+            yield path
 
 
 def _made_up_frames(graph: ModelGraph) -> Iterator[Tensors]:

@@ -1,4 +1,5 @@
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -35,6 +36,28 @@ def test_pictures_reach_resnet_as_it_expects_them_and_other_files_are_named(tmp_
     assert classes == [resnet.CAT_CLASS, resnet.COFFEE_CLASS]
     [notice] = workload.notices
     assert notice.startswith("Skipped notes.txt (the picture is none of JPEG")
+
+
+def test_a_folder_for_each_class_is_read_and_a_hidden_one_is_not(tmp_path, images):
+    for name in ("cats", "more/cats", ".thumbnails"):
+        (images / name).mkdir(parents=True)
+        shutil.copy(resnet.cat_picture(), images / name)
+    workload = prepare_workload(tmp_path, models.tiny_cnn(tmp_path / "model.onnx"), images)
+    assert len(workload.samples) == 2
+
+
+def test_a_film_among_the_pictures_is_skipped_without_being_loaded(tmp_path, images):
+    shutil.copy(resnet.cat_picture(), images)
+    with (images / "holiday.mov").open("wb") as film:
+        film.truncate(1 << 30)
+    tracemalloc.start()
+    try:
+        workload = prepare_workload(tmp_path, models.tiny_cnn(tmp_path / "model.onnx"), images)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert workload.notices[0].startswith("Skipped holiday.mov")
+    assert peak_bytes < 1 << 28
 
 
 def test_a_single_picture_comes_with_a_warning(tmp_path, images):
