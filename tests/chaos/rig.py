@@ -118,9 +118,11 @@ class Rig(contextlib.ExitStack):
 
     def disk_read_only(self, name):
         self._empty_caches(name)
+        # The disk is busy for as long as the worker has its deleted model open.
+        os.kill(self._worker_pid(name), signal.SIGKILL)
         remount = ["mount", "-o", "remount,ro", self.state[name]]
-        wait_for(lambda: subprocess.run(remount, check=False).returncode == 0)
-        yield from self.worker_killed(name)
+        wait_for(lambda: subprocess.run(remount, capture_output=True, check=False).returncode == 0)
+        yield
         subprocess.run(["mount", "-o", "remount,rw", self.state[name]], check=True)
 
     def clock_jump(self, name):
