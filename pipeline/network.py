@@ -6,6 +6,7 @@ import logging
 import socket
 import ssl
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 from placerd.pipeline import tls
@@ -20,7 +21,7 @@ CONNECT_TIMEOUT_S = 4.0
 FIRST_REDIAL_DELAY_S = 0.1
 LONGEST_REDIAL_DELAY_S = 2.0
 MAX_ACCEPTED_LINKS = 64
-# Counted apart from the links, so that callers without the key can never crowd out a member.
+# Counted apart from the links. Beyond it, the host with the most of them loses its oldest.
 MAX_HANDSHAKES = 32
 REFUSAL_LOG_PERIOD_S = 60.0
 
@@ -43,7 +44,7 @@ class Network:
         self.link_received = on_payload
         self._links: set[PeerLink] = set()
         self._diallers: dict[tuple[str, Address], asyncio.Task[None]] = {}
-        self._handshakes: list[asyncio.Task[None]] = []
+        self._handshakes: dict[asyncio.Task[None], str] = {}
         self._closed: dict[PeerLink, asyncio.Event] = {}
         self._probed: Collection[str] = ()
         self._refusal_logged_s = -REFUSAL_LOG_PERIOD_S
@@ -145,13 +146,16 @@ class Network:
         self._errors[name] = error
 
     def _admit(self, raw: socket.socket, context: ssl.SSLContext) -> None:
-        self._handshakes = [task for task in self._handshakes if not task.done()]
-        if len(self._handshakes) >= MAX_HANDSHAKES:
-            self._handshakes.pop(0).cancel()
-        self._handshakes.append(asyncio.create_task(self._accept(raw, context)))
-
-    async def _accept(self, raw: socket.socket, context: ssl.SSLContext) -> None:
+        hosts = {task: host for task, host in self._handshakes.items() if not task.done()}
+        if len(hosts) >= MAX_HANDSHAKES:
+            counts = Counter(hosts.values())
+            evicted = max(hosts, key=lambda task: counts[hosts[task]])
+            evicted.cancel()
+            del hosts[evicted]
         host = _host_of(raw)
+        self._handshakes = hosts | {asyncio.create_task(self._accept(raw, host, context)): host}
+
+    async def _accept(self, raw: socket.socket, host: str, context: ssl.SSLContext) -> None:
         if sum(not link.dialled for link in self._links) >= MAX_ACCEPTED_LINKS:
             self._note_refusal(host, f"there are {MAX_ACCEPTED_LINKS} links already")
             raw.close()

@@ -32,7 +32,9 @@ log = logging.getLogger(__name__)
 # A head's windows keep it far below these.
 MAX_QUEUED_FRAMES = 64
 MAX_QUEUED_BYTES = 2 * MAX_BODY_BYTES
-RETRY_LOADING_AFTER_S = 10.0
+# Each try may have the whole model sent again.
+FIRST_LOAD_RETRY_S = 10.0
+LONGEST_LOAD_RETRY_S = 600.0
 
 
 class Server:
@@ -152,6 +154,7 @@ class Server:
         self._shop.report_soon()
 
     async def _load_until_done(self, offer: Offer) -> None:
+        delay_s = FIRST_LOAD_RETRY_S
         while True:
             try:
                 await self._load(offer)
@@ -162,7 +165,8 @@ class Server:
             self._shop.report_soon()
             if self._engine:
                 return
-            await asyncio.sleep(RETRY_LOADING_AFTER_S)
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, LONGEST_LOAD_RETRY_S)
 
     async def _load(self, offer: Offer) -> None:
         shop, settings = self._shop, self._shop.settings

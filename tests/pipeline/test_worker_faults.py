@@ -212,6 +212,18 @@ def is_hung_up_on(connection):
     return True
 
 
+def test_idle_connections_from_one_host_do_not_crowd_out_anothers_handshake(bench):
+    address = (bench.b.address.host, bench.b.address.port)
+    context = tls.make_context(KEY, "default", server=False, aes=False)
+    with socket.create_connection(address) as member, contextlib.ExitStack() as stack:
+        idle = [
+            stack.enter_context(socket.create_connection(address, source_address=("127.0.0.2", 0)))
+            for _ in range(network.MAX_HANDSHAKES)
+        ]
+        assert is_hung_up_on(idle[0])
+        assert stack.enter_context(context.wrap_socket(member)).recv(4) == wire.MAGIC
+
+
 def test_idle_and_garbled_connections_do_not_disturb_a_peer(bench):
     address = (bench.b.address.host, bench.b.address.port)
     context = tls.make_context(KEY, "default", server=False, aes=False)
