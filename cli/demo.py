@@ -35,7 +35,7 @@ from placerd.cli.options import json_option, needs_extra, print_json
 def demo(
     seconds: int, model: Path | None, images: Path | None, metrics_port: int | None, as_json: bool
 ) -> None:
-    """Watch two daemons on virtual Pis cope with a fading link and a failing fan."""
+    """Watch virtual Pis cope with a fading link and a failing fan."""
     from rich.console import Console
 
     from placerd.core.errors import PlacerdError
