@@ -61,6 +61,11 @@ class Engine:
             session_bytes=self._cache.session_bytes,
         )
 
+    @property
+    def room_bytes(self) -> int:
+        """For one more stage, beside those that are wanted."""
+        return available_bytes() + self._cache.droppable_bytes
+
     def is_ready(self, span: Span) -> bool:
         if self._making_room and span not in self._wanted:
             return False

@@ -69,8 +69,7 @@ class Router:
             return f"{self._node} is too hot to compute"
         if self._engine.is_ready(self._whole):
             return None
-        room_bytes = available_bytes() + self._engine.status.session_bytes
-        if not self._falling_back and self._whole_bytes > room_bytes:
+        if not self._falling_back and self._whole_bytes > self._engine.room_bytes:
             return f"the whole model does not fit in the memory of {self._node}"
         return self._engine.obstacle(self._whole)
 

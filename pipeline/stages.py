@@ -106,6 +106,12 @@ class StageCache:
         with self._lock:
             return sum(stage.memory_bytes for stage in self._stages.values())
 
+    @property
+    def droppable_bytes(self) -> int:
+        """The part of `session_bytes` that no plan needs."""
+        with self._lock:
+            return sum(s.memory_bytes for s in self._stages.values() if s.span not in self._kept)
+
     def get(self, span: Span) -> StageSession:
         """The stage, built now if need be."""
         if stage := self.if_ready(span):

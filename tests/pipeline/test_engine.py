@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from placerd.core.plan import Stage
-from placerd.pipeline import engine, stages
+from placerd.core.plan import Route, Stage
+from placerd.pipeline import engine, router, stages
 from placerd.pipeline.cargo import Cargo
 from placerd.pipeline.engine import Engine
 from placerd.pipeline.link_messages import Trail
 from placerd.pipeline.messages import Orders, Preprocessing, WorkerSettings
 from placerd.pipeline.network import Network
+from placerd.pipeline.profiler import profile_model
 from placerd.pipeline.workshop import Workshop
 from tests.support.models import random_frame, tiny_cnn
 
@@ -57,6 +58,23 @@ def test_a_queued_frame_does_not_rebuild_a_stage_that_was_dropped_to_make_room(t
         assert await ready_after_wanting(made, NEW) == {NEW}
         assert step(Cargo(random_frame(0), Trail())).tensors
         assert made.status.ready_spans == (NEW,)
+
+    asyncio.run(scenario())
+
+
+def test_the_whole_model_is_no_fallback_if_it_does_not_fit_beside_the_planned_stage(
+    tmp_path, monkeypatch
+):
+    async def scenario():
+        made = make_engine(tmp_path, lambda _graph: Orders(routes=(Route.cut("node", "b", 3, 4),)))
+        await ready_after_wanting(made, OLD)
+        for module in (engine, router):
+            monkeypatch.setattr(
+                module, "available_bytes", lambda: made.graph.memory_bytes(WHOLE) - 1
+            )
+        routes = router.Router(made._shop, made, profile_model(made.graph))
+        assert routes.open_lanes() == []
+        assert "does not fit" in routes.home_obstacle()
 
     asyncio.run(scenario())
 
