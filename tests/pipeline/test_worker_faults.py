@@ -156,7 +156,7 @@ def test_frames_leave_a_collapsed_link_once_the_plan_has(bench):
             since = bench.head.settle()
             bench.head.order(routes=(Route.whole("head", BLOCKS),))
             load.wait_for_more(300)
-            assert bench.head.frames_on("a", since) <= 1
+            wait_for(lambda: any(report.rerun_frames for report in bench.head.reports(since)))
     wait_for(lambda: bench.head.link_to("a"))
 
 
