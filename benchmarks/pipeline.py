@@ -10,6 +10,7 @@ import contextlib
 import io
 import itertools
 import os
+import statistics
 import sys
 import threading
 import time
@@ -45,8 +46,9 @@ def model_path(name):
 
 
 def best_of(bed, plans):
-    """The fastest of some plans in a short trial, whose figures are not used again."""
-    return max(plans, key=lambda routes: bed.pinned_fps(routes, 0.7))
+    """The fastest of some plans, after heats and a final whose figures are not used again."""
+    finalists = sorted(plans, key=lambda routes: bed.pinned_fps(routes, 0.7))[-3:]
+    return max(finalists, key=lambda routes: bed.pinned_fps(routes, 2))
 
 
 def balanced_splits(profile, count):
@@ -88,7 +90,7 @@ def alone(options):
 
 def limit(options):
     """Two nodes on a fast link, against two sessions at once and against a PyTorch pipeline."""
-    for name in options.models or MODELS:
+    for name in options.models:
         print(f" {name}")
         with contextlib.ExitStack() as stack:
             yield from _limit(name, stack.enter_context, options.rounds, options.seconds)
@@ -115,7 +117,7 @@ def _limit(name, enter, rounds, seconds):
 
 def links(options):
     """The automatic plan against the best of one node, each split, and dealing whole frames."""
-    for name in options.models or MODELS[:1]:
+    for name in options.models:
         with Testbed(model_path(name), shaped=True) as bed:
             for rate_mbps in RATES_MBPS:
                 print(f" {name} at {rate_mbps} Mbit/s")
@@ -167,7 +169,11 @@ def slow(options):
             bed.link.limit(10)
             if label == "JPEG":
                 bed.frames = list(map(_as_jpeg, PICTURES))
-            yield _against_home(bed, "two nodes", options, target=1.6)
+            bed.slow_to(SLOW_FPS)
+            rates = _against_home(bed, "two nodes", options)
+            one_fps = statistics.mean(rates["one node"])
+            yield verdict(f"one node at {one_fps:.2f} frames/s", abs(one_fps / SLOW_FPS - 1) < 0.1)
+            yield compare(rates, "two nodes", "one node", target=1.6)
 
 
 def _as_jpeg(path):
@@ -179,10 +185,11 @@ def _as_jpeg(path):
 def four(options):
     """Four nodes against one, each worker with 0.35 of a core."""
     with Testbed(model_path("resnet18"), peers=3, shaped=True, core_share=0.35) as bed:
-        yield _against_home(bed, "four nodes", options, target=3.2)
+        rates = _against_home(bed, "four nodes", options)
+        yield compare(rates, "four nodes", "one node", target=3.2)
 
 
-def _against_home(bed, name, options, *, target):
+def _against_home(bed, name, options):
     bed.automatic_fps(20)
     contenders = {
         name: lambda: bed.automatic_fps(2 * options.seconds),
@@ -191,7 +198,7 @@ def _against_home(bed, name, options, *, target):
     rates = interleave(contenders, options.rounds)
     bed.automatic_fps(options.seconds)
     print(f"  last plan: {describe(bed.routes())}")
-    return compare(rates, *contenders, target=target)
+    return rates
 
 
 @contextlib.contextmanager
@@ -236,18 +243,22 @@ def changes(options):
         early, late = max(memory_mb[: count // 2]), max(memory_mb[count // 2 :])
         yield verdict(f"workers' peak by half: {early:.0f}, {late:.0f} MB", late < 1.05 * early)
 
+        home_fps, falls = bed.pinned_fps((bed.home,), 2), max(1, options.rounds // 4)
         bed.head.command("unpin")
         with _checked_load(bed, path):
-            periods = sorted(_periods_to_answer(bed) for _ in range(max(1, options.rounds // 4)))
+            periods = sorted(_periods_to_answer(bed, home_fps) for _ in range(falls))
         figures = ", ".join(f"{each:.1f}" for each in periods)
         yield verdict(f"100 to 10 Mbit/s answered in {figures} periods", periods[-1] <= 5)
 
 
-def _periods_to_answer(bed):
-    """Until the plan asks no more than 10 Mbit/s of the link, with a quarter to spare."""
+def _periods_to_answer(bed, home_fps):
+    """Until the plan in force can match one node within 10 Mbit/s, give or take a quarter.
+
+    Not at its predicted rate, which falls with the link even if the plan stays as it is.
+    """
 
     def planned_mbps():
-        transfers, status = bed.observation().profile.transfers, bed.head.status()
+        transfers = bed.observation().profile.transfers
         frame_bytes = sum(
             route.share * transfers[stage.start][stage.codec].wire_bytes
             for route in bed.routes()
@@ -255,14 +266,14 @@ def _periods_to_answer(bed):
             if stage.node != "head"
         )
         time.sleep(PERIOD_S / 10)  # Asking any faster would take the head's core.
-        return frame_bytes * (status["plan"]["predicted"] or {"fps": 0})["fps"] / 125_000
+        return frame_bytes * home_fps / 125_000
 
     bed.link.limit(100)
-    wait_for(lambda: planned_mbps() > 25, what="a plan that uses the link")
+    wait_for(lambda: planned_mbps() > 20, what="a plan that uses the link")
     time.sleep(4 * PERIOD_S)
     bed.link.limit(10)
     fell_s = time.monotonic()
-    wait_for(lambda: 0 < planned_mbps() < 12.5 or bed.routes() == (bed.home,))
+    wait_for(lambda: planned_mbps() < 12.5, what="a plan for the slower link")
     return (time.monotonic() - fell_s) / PERIOD_S
 
 
@@ -272,7 +283,9 @@ PARTS = {part.__name__: part for part in (split, alone, limit, links, slow, chan
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="for `limit` and `links`")
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=MODELS, help="for `limit` and `links`"
+    )
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=1.0, help="of one contender in one round")
     options = parser.parse_args()

@@ -19,6 +19,8 @@ CORES = sorted(os.sched_getaffinity(0))
 PERIOD_S = 0.5
 QUOTA_PERIOD_US = 10_000
 LEAST_QUOTA_US = 1000  # The kernel takes no less.
+CGROUPS_V1 = Path("/sys/fs/cgroup/cpu")
+SLOWING_TRIALS = 6
 PICTURES = (resnet.cat_picture(), resnet.coffee_picture())
 
 
@@ -34,6 +36,7 @@ class Testbed(contextlib.ExitStack):
         self._pipeline = {"model": model, **pipeline}
         self._peers = [f"peer{index}" for index in range(1, peers + 1)]
         self._shaped, self._core_share = shaped, core_share
+        self._quotas = []
 
     def __enter__(self):
         try:
@@ -44,7 +47,10 @@ class Testbed(contextlib.ExitStack):
         return self
 
     def _start(self):
-        quotas = [self._quota() for _ in ("head", *self._peers)] if self._core_share else []
+        quotas = self._quotas
+        if self._core_share:
+            quotas += [self._new_quota() for _ in ("head", *self._peers)]
+            self._share_cores(self._core_share)
         head_host, peer_host, peer_prefix = "127.0.0.1", "127.0.0.1", ()
         if self._shaped:
             self.link = link = self.enter_context(ShapedLink())
@@ -72,19 +78,32 @@ class Testbed(contextlib.ExitStack):
         self.block_count = self.observation().profile.block_count
         self.home = Route.whole("head", self.block_count)
 
-    def _quota(self):
-        quota_us = max(round(self._core_share * QUOTA_PERIOD_US), LEAST_QUOTA_US)
-        root, period_us = Path("/sys/fs/cgroup"), round(quota_us / self._core_share)
-        if (root / "cpu").is_dir():
-            root, limits = root / "cpu", {"cfs_period_us": period_us, "cfs_quota_us": quota_us}
-        else:
-            limits = {"max": f"{quota_us} {period_us}"}
+    def _new_quota(self):
+        root = CGROUPS_V1 if CGROUPS_V1.is_dir() else CGROUPS_V1.parent
         group = root / f"placerd-{secrets.token_hex(4)}"
         group.mkdir()
         self.callback(group.rmdir)
-        for name, value in limits.items():
-            (group / f"cpu.{name}").write_text(str(value))
         return group
+
+    def _share_cores(self, core_share):
+        self._core_share = core_share
+        quota_us = max(round(core_share * QUOTA_PERIOD_US), LEAST_QUOTA_US)
+        period_us = round(quota_us / core_share)
+        if CGROUPS_V1.is_dir():
+            limits = {"cfs_period_us": period_us, "cfs_quota_us": quota_us}
+        else:
+            limits = {"max": f"{quota_us} {period_us}"}
+        for group in self._quotas:
+            for name, value in limits.items():
+                (group / f"cpu.{name}").write_text(str(value))
+
+    def slow_to(self, wanted_fps):
+        """Correct every worker's share by the head's real rate, which is not in proportion."""
+        for _ in range(SLOWING_TRIALS):
+            fps = self.pinned_fps((self.home,), 3)
+            if abs(fps / wanted_fps - 1) < 0.03:
+                return
+            self._share_cores(min(1.0, self._core_share * wanted_fps / fps))
 
     def observation(self):
         return msgspec.convert(self.head.command("observe"), Observation)
