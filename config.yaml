@@ -1,6 +1,6 @@
 # placerd's config. Every key is optional, and the values here are the defaults.
 # Relative paths are relative to this file. PLACERD_<SECTION>_<KEY> in the environment overrides a
-# key. After an edit: `placerd check`, then `systemctl reload placerd`.
+# key. After an edit: `sudo placerd check`, then `sudo systemctl reload placerd`.
 
 node:
   id: null                    # unique in the cluster; null is the hostname

@@ -57,6 +57,7 @@ def main() -> None:
     try:
         placerd(prog_name="placerd")
     except (PlacerdError, OSError) as error:
-        for line in f"placerd: {error}".splitlines():
+        hint = "; try sudo" if isinstance(error, PermissionError) else ""
+        for line in f"placerd: {error}{hint}".splitlines():
             click.echo(journal_prefix("ERROR") + printable(line), err=True)
         sys.exit(EXIT_BAD_CONFIG if isinstance(error, ConfigError) else 1)

@@ -42,6 +42,6 @@ def control_socket_path(config_path: Path | None) -> Path:
     """Where the daemon listens. It may be running well on a config that has since been broken."""
     from placerd.daemon.config_file import salvage_config
 
-    if config_path and not config_path.exists():
-        raise ConfigError(f"{config_path} does not exist")
+    if config_path and not config_path.is_file():
+        raise ConfigError(f"there is no file {config_path}")
     return salvage_config(config_path).node.control_socket

@@ -79,7 +79,10 @@ def plan(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Rank the splits between two nodes, from an ONNX model or a table of measurements."""
+    """Rank the splits between two nodes, offline.
+
+    From an ONNX model, or from a table of measurements.
+    """
     from placerd.simulation.ranking import plot_front, rank_profile, rank_table
     from placerd.simulation.tables import choose_table, read_table
 

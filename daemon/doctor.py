@@ -171,13 +171,13 @@ def _key_problems(config: Config) -> list[Problem]:
     try:
         if read_key(config) or not config.mqtt.host:
             return []
-        cause = "none is configured"
     except ConfigError as error:
-        cause = str(error)
+        fix = "Mend the file; or, if it is for the service's eyes only, run this with sudo."
+        return [Problem(code="no_key", message=f"The cluster key is unusable: {error}.", fix=fix)]
     return [
         Problem(
             code="no_key",
-            message=f"There is no cluster key, so this node works alone: {cause}.",
+            message="No cluster key is configured, so this node works alone.",
             fix="Copy the same key to every node, and name its file in cluster.key_file.",
         )
     ]
