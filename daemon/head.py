@@ -63,7 +63,7 @@ class Head:
         """Decide once per period, and at once when the cluster or the operator's wishes change."""
         if self.observation and self.observation.profile.model_id != profile.model_id:
             self.planner, self.rollout = Planner(), Rollout()
-        self.nodes = self._without_idle_stale(nodes)
+        self.nodes = self.rollout.with_promised_room(self._without_idle_stale(nodes), profile)
         self.rollout.advance(self.nodes, profile)
 
         period_s = max(settings.config.control.period_s, SHORTEST_PERIOD_S)

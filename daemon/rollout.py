@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from placerd.core.observation import NodeView
 from placerd.core.plan import Plan, Route, Span
 from placerd.core.profile import ModelProfile
@@ -17,6 +19,18 @@ class Rollout:
 
     def propose(self, plan: Plan) -> None:
         self.pending = plan
+
+    def with_promised_room(
+        self, nodes: Mapping[str, NodeView], profile: ModelProfile
+    ) -> dict[str, NodeView]:
+        """Free memory dips while a node builds a stage, which is no reason to give that up."""
+        views = dict(nodes)
+        if plan := self.pending:
+            for node in plan.nodes & nodes.keys():
+                needed_bytes = sum(profile.memory_bytes(*span) for span in plan.spans_on(node))
+                budget_bytes = max(needed_bytes, nodes[node].memory_budget_bytes)
+                views[node] = replace(nodes[node], memory_budget_bytes=budget_bytes)
+        return views
 
     def advance(self, nodes: Mapping[str, NodeView], profile: ModelProfile) -> None:
         plan, self.cramped = self.pending, set()

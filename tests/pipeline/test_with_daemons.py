@@ -1,11 +1,67 @@
 """The pipeline as a user meets it: behind real daemons and a real broker."""
 
+import itertools
+
+import pytest
 from PIL import Image
 
+from placerd.daemon.views import MEMORY_RESERVE_BYTES
+from placerd.pipeline import Client, FrameError
+from placerd.pipeline.store import ModelStore
+from tests.support.boards import put
 from tests.support.broker import Listener
 from tests.support.cluster import Cluster
-from tests.support.models import tiny_cnn
+from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
 from tests.support.waiting import wait_for
+
+OTHER_MEMINFO_FIELDS = ("MemTotal", "MemFree", "Buffers", "Cached", "Shmem", "Active", "Inactive")
+
+
+def leave_room(node, room_bytes):
+    free_kb = int(MEMORY_RESERVE_BYTES + room_bytes) // 1024
+    lines = [f"{field}: 4000000 kB\n" for field in OTHER_MEMINFO_FIELDS]
+    put(node.root, "proc/meminfo", "".join([*lines, f"MemAvailable: {free_kb} kB\n"]))
+    node.wait_until(lambda status: status["memory_available_bytes"] == 1024 * free_kb)
+
+
+def ready_spans(head):
+    return {name: view["ready_spans"] for name, view in head.command("observe")["nodes"].items()}
+
+
+def test_a_model_too_big_for_one_node_runs_across_two_and_can_be_split_anew(tmp_path):
+    model = tiny_cnn(tmp_path / "wide.onnx", size=8, channels=256, layers=9)
+    store = ModelStore(tmp_path / "store", 1 << 30)
+    layer_bytes = store.open(store.add(model)).memory_bytes((1, 2))
+    frames = [{"input": random_frame(seed)["input"][..., :8, :8]} for seed in range(7)]
+    expected = list(map(whole_model(model), frames))
+    with Cluster() as cluster:
+        # Without spare sessions, a node's room is what is free plus the stage that it runs.
+        head = cluster.node("a", pipeline={"model": model, "session_cache_mb": 0})
+        leave_room(head, 5.5 * layer_bytes)
+        head.wait_until(lambda status: status["plan"] and not status["plan"]["routes"])
+        with Client(head.socket) as client:
+            with pytest.raises(FrameError, match="fits on no node"):
+                client.infer(frames[0])
+            peer = cluster.node("b", pipeline={"session_cache_mb": 0})
+            leave_room(peer, 5.5 * layer_bytes)
+            head.wait_until(lambda status: status["plan"]["routes"])
+            head.command("pin", split=5)
+            head.wait_until(lambda _: ready_spans(head) == {"a": [[0, 5]], "b": [[5, 10]]})
+            pids = [node.status()["worker_pid"] for node in (head, peer)]
+            for node in (head, peer):
+                leave_room(node, 2.5 * layer_bytes)
+
+            answers = zip(client.stream(itertools.cycle(frames)), itertools.cycle(expected))
+            for split in (6, 4, 5):
+                head.command("pin", split=split)
+
+                def has_moved(split=split):
+                    for outputs, wanted in itertools.islice(answers, 10):
+                        assert_same_outputs(outputs, wanted)
+                    return head.status()["plan"]["split"] == split
+
+                wait_for(has_moved, what=f"split {split}")
+        assert [node.status()["worker_pid"] for node in (head, peer)] == pids
 
 
 def test_a_folder_of_odd_pictures_gives_one_result_each_on_the_result_topic(tmp_path):
