@@ -56,14 +56,23 @@ class Run:
 
 def plan_runs(policy: str, grid: Mapping[str, Sequence[str]], folder: Path) -> list[Run]:
     """One for each combination of values, named after the settings that differ between them."""
-    name = policy.rpartition(":")[2]
-    suffix = ".safetensors" if policy == "dqn" else ".checkpoint"
+    name, suffix = _file_name(policy)
     runs = []
     for values in itertools.product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
         label = "".join(f"-{key}={chosen[key]}" for key in grid if len(grid[key]) > 1)
         runs.append(Run(_settings(chosen), folder / f"{name}{label}{suffix}"))
     return runs
+
+
+def is_checkpoint_of(policy: str, path: Path) -> bool:
+    """Judged by the name alone. The DQN's may have been renamed, but keep their suffix."""
+    name, suffix = _file_name(policy)
+    return path.suffix == suffix and (policy == "dqn" or path.stem.partition("-")[0] == name)
+
+
+def _file_name(policy: str) -> tuple[str, str]:
+    return policy.rpartition(":")[2], ".safetensors" if policy == "dqn" else ".checkpoint"
 
 
 def _settings(chosen: Mapping[str, str]) -> TrainingSettings:

@@ -81,12 +81,13 @@ def evaluate(
 
     if live and (traces or table or objectives):
         raise click.UsageError("--live takes the links, the model and the objective as they are")
+    policies = policies or (LIVE_POLICIES if live else POLICIES)
     settings = Settings(
-        policies=policies or (LIVE_POLICIES if live else POLICIES),
+        policies=policies,
         objectives=() if live else tuple(dict.fromkeys(objectives or OBJECTIVES)),
         seeds=1 if live else seeds,
         duration_s=seconds,
-        checkpoints=find_checkpoints(checkpoint) if checkpoint else (),
+        checkpoints=find_checkpoints(checkpoint, policies) if checkpoint else (),
         traces=traces,
         table=table,
     )

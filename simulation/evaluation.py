@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -15,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from placerd.agents.policy import is_user_policy
+from placerd.agents.runs import is_checkpoint_of
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Objective
 from placerd.core.tuning import TUNINGS
@@ -49,37 +51,52 @@ class Settings(Struct, frozen=True, kw_only=True):
     table: Path | None = None
 
 
-def find_checkpoints(choice: Path) -> tuple[Path, ...]:
-    """A file, every checkpoint in a folder, or for `last` the newest that training saved."""
+def find_checkpoints(choice: Path, policies: Iterable[str]) -> tuple[Path, ...]:
+    """A file, the policies' checkpoints in a folder, or for `last` the newest of each policy."""
     if choice.is_file():
         return (choice,)
     wants_last = choice == Path("last")
     folder = CHECKPOINT_FOLDER if wants_last else choice
-    found = sorted(folder.glob("*.safetensors"))
+    found: list[Path] = []
+    for learner in _learners(policies):
+        own = sorted(path for path in folder.glob("*") if is_checkpoint_of(learner, path))
+        found += [max(own, key=lambda path: path.stat().st_mtime)] if own and wants_last else own
     if not found:
-        raise PlacerdError(f"there is no checkpoint at {folder}; `placerd train` makes one")
-    return (max(found, key=lambda path: path.stat().st_mtime),) if wants_last else tuple(found)
+        raise PlacerdError(
+            f"there is no checkpoint for these policies at {folder}; `placerd train` makes one"
+        )
+    return tuple(found)
 
 
-def entrants_for(policies: Iterable[str], checkpoints: Sequence[Path]) -> list[Entrant]:
-    """A policy that learns enters once with each checkpoint."""
+def entrants_for(policies: Sequence[str], checkpoints: Sequence[Path]) -> list[Entrant]:
+    """A policy that learns enters once with each checkpoint that is not another's."""
+    learners = _learners(policies)
+    owners = {
+        path: [learner for learner in learners if is_checkpoint_of(learner, path)] or learners
+        for path in checkpoints
+    }
     entrants = []
     for name in dict.fromkeys(policies):
-        if name not in POLICIES and not is_user_policy(name):
-            raise PlacerdError(
-                f"there is no policy {name!r}; choose {', '.join(POLICIES)} or file.py:Class"
-            )
-        entrant = ABLATIONS.get(name, Entrant(label=name, policy=name))
-        if not checkpoints or not (entrant.policy == "dqn" or is_user_policy(name)):
-            entrants.append(entrant)
-        elif len(checkpoints) == 1:
-            entrants.append(replace(entrant, checkpoint=checkpoints[0]))
-        else:
-            entrants += [
-                replace(entrant, label=f"{name} {path.stem}", checkpoint=path)
-                for path in checkpoints
-            ]
+        entrant = _entrant(name)
+        own = [path for path in checkpoints if entrant.policy in owners[path]]
+        entrants += [
+            replace(entrant, label=f"{name} {path.stem}" if own[1:] else name, checkpoint=path)
+            for path in own
+        ] or [entrant]
     return entrants
+
+
+def _entrant(name: str) -> Entrant:
+    if name not in POLICIES and not is_user_policy(name):
+        raise PlacerdError(
+            f"there is no policy {name!r}; choose {', '.join(POLICIES)} or file.py:Class"
+        )
+    return ABLATIONS.get(name, Entrant(label=name, policy=name))
+
+
+def _learners(policies: Iterable[str]) -> list[str]:
+    names = dict.fromkeys(_entrant(name).policy for name in policies)
+    return [name for name in names if name == "dqn" or is_user_policy(name)]
 
 
 def evaluate_simulated(
@@ -186,3 +203,11 @@ def _prepare_worker() -> None:
     # Ctrl-C is the parent's to handle, and what a policy prints must stay out of the results.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """The workers of a pool whose owner was killed would wait for work for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -4,8 +4,10 @@ import os
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
+from placerd.agents.runs import plan_runs
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Goal
 from placerd.simulation import rivals
@@ -18,6 +20,7 @@ from placerd.simulation.rivals import Entrant, Run, simulate
 from placerd.simulation.traces import Trace
 from tests.support.scenarios import BLOCKS, pis
 from tests.support.system import PLACERD
+from tests.support.waiting import wait_for
 
 BRIEF = ("--seeds", "1", "--seconds", "3", "--jobs", "1")
 
@@ -176,12 +179,52 @@ def test_a_claim_holds_only_if_the_runs_bear_it_out(rival, holds):
 def test_checkpoints_are_a_file_a_folder_or_the_last(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(PlacerdError, match="no checkpoint"):
-        find_checkpoints(Path("last"))
+        find_checkpoints(Path("last"), ["dqn"])
     Path("checkpoints").mkdir()
     newer, older = Path("checkpoints/a.safetensors"), Path("checkpoints/b.safetensors")
     newer.touch()
     older.touch()
     os.utime(older, (0, 0))
-    assert find_checkpoints(Path("last")) == find_checkpoints(newer) == (newer,)
-    entrants = entrants_for(["dqn", "local"], find_checkpoints(Path("checkpoints")))
+    assert find_checkpoints(Path("last"), ["dqn"]) == find_checkpoints(newer, ["dqn"]) == (newer,)
+    entrants = entrants_for(["dqn", "local"], find_checkpoints(Path("checkpoints"), ["dqn"]))
     assert [entrant.label for entrant in entrants] == ["dqn a", "dqn b", "local"]
+
+
+def test_each_policy_gets_the_checkpoint_that_training_saved_for_it(tmp_path, monkeypatch):
+    def given(choice):
+        policies = ["dqn", "mine.py:Mine", "local"]
+        entrants = entrants_for(policies, find_checkpoints(Path(choice), policies))
+        return [entrant.checkpoint for entrant in entrants]
+
+    monkeypatch.chdir(tmp_path)
+    Path("checkpoints").mkdir()
+    dqn, mine, other = (
+        plan_runs(policy, {}, Path("checkpoints"))[0].checkpoint
+        for policy in ("dqn", "mine.py:Mine", "mine.py:Miner")
+    )
+    for path in (dqn, mine, other, Path("renamed.bin")):
+        path.touch()
+
+    assert given("last") == given("checkpoints") == [dqn, mine, None]
+    assert given(mine) == [None, mine, None]
+    assert given("renamed.bin") == [Path("renamed.bin"), Path("renamed.bin"), None]
+
+
+def test_a_killed_evaluation_leaves_no_worker_behind(tmp_path):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    policy = own_policy(tmp_path, "open('began', 'w'); return planner.shortlist()[0].plan")
+    command = [*PLACERD, "evaluate", "--jobs", "1", "--seconds", "3600", "--policy", policy]
+    with psutil.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as evaluation:
+        try:
+            wait_for((tmp_path / "began").exists)
+            children = evaluation.children()
+        finally:
+            evaluation.kill()
+
+    assert children
+    wait_for(lambda: all(map(has_ended, children)))
