@@ -23,8 +23,13 @@ class PolicySlot:
         self.host = self._make(*self._choice)
 
     def use(self, name: str, agent: AgentConfig) -> None:
-        """If the new policy cannot be made, the old one stays."""
-        if (name, agent) != self._choice:
+        """If the new policy cannot be made, the old one stays.
+
+        One with a problem is made afresh, since its file may have been mended. A learning one is
+        not: it would lose what it has yet to save.
+        """
+        retry = self.host.problems and not isinstance(self.host.policy, _Learning)
+        if retry or (name, agent) != self._choice:
             old, self.host, self._choice = self.host, self._make(name, agent), (name, agent)
             old.close()
 

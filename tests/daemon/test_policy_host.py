@@ -5,8 +5,10 @@ import pytest
 
 from placerd.core.plan import Pin, Plan, Route
 from placerd.core.planner import Planner
+from placerd.daemon.config import Config, ControlConfig
 from placerd.daemon.policy_host import PROBLEM_CLEARS_AFTER_DECISIONS, PolicyHost
 from placerd.daemon.policy_process import PolicyProcess
+from placerd.daemon.policy_slot import PolicySlot
 from tests.support.observations import make_observation
 from tests.support.waiting import wait_for
 
@@ -78,6 +80,19 @@ def test_a_failing_class_gives_way_to_the_planner_and_is_reported(tmp_path, body
 def test_a_missing_file_is_reported(tmp_path):
     with patient_host(f"{tmp_path}/gone.py:Mine") as host:
         assert "does not exist" in first_problem(host)
+
+
+def test_a_reload_takes_up_a_mended_file_and_leaves_a_working_policy_alone(tmp_path):
+    config = Config(control=ControlConfig(policy=write_policy(tmp_path, "def")))
+    with contextlib.closing(PolicySlot(config)) as slot:
+        assert "cannot load" in first_problem(slot.host)
+
+        slot.use(write_policy(tmp_path, ""), config.agent)
+        mended = slot.host
+        wait_for(lambda: decide(mended) == CUT and not mended.problems)
+
+        slot.use(config.control.policy, config.agent)
+        assert slot.host is mended
 
 
 def test_a_stalled_class_is_restarted_and_takes_over_again(tmp_path):
