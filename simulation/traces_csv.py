@@ -14,13 +14,14 @@ def read_traces(path: Path) -> dict[str, Trace]:
     """Mbit/s by the name in the column `trace`, or one trace if there is no such column."""
     rows = read_rows(path, numbers=("time_s", "mbps"), texts=("trace",), optional=("trace",))
     by_name: defaultdict[str, list[Row]] = defaultdict(list)
+    spellings: dict[str, str] = {}
     name = "link"
     for row in rows:
         if row.numbers["mbps"] < 0:
             raise PlacerdError(f"{path}, line {row.line}: mbps cannot be negative")
         # A name in merged cells is saved on its first row only.
         name = row.texts.get("trace", name)
-        by_name[name].append(row)
+        by_name[spellings.setdefault(name.casefold(), name)].append(row)
     return {name: _trace(path, by_name[name]) for name in sorted(by_name)}
 
 

@@ -77,3 +77,9 @@ def test_traces_are_read_as_spreadsheets_save_them(tmp_path, content):
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(PlacerdError, match=cause):
         read(tmp_path, content)
+
+
+def test_names_that_differ_only_in_case_are_one_trace(tmp_path):
+    path = tmp_path / "traces.csv"
+    path.write_text("trace,time_s,mbps\nHall,0,10\nhall,1,20\n")
+    assert read_traces(path) == {"Hall": Trace.evenly([10, 20])}
