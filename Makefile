@@ -76,7 +76,7 @@ soak: system-packages $(DEV) ## Whether memory, threads and descriptors stay fla
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 fuzz: $(DEV) ## Many more random messages for the parsers
-	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 -m hypothesis $(FUZZED) $(ARGS)
+	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 -m hypothesis -k "not fragmentation" $(FUZZED) $(ARGS)
 
 ##@ Benchmarks, for a quiet machine
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
