@@ -125,7 +125,9 @@ def test_reload_applies_a_good_config_and_survives_a_bad_one(cluster, model):
 def test_set_changes_the_goal_and_a_missed_target_is_said(cluster, model):
     node = cluster.node("a", pipeline={"model": model})
     node.wait_until(lambda status: status["plan"])
-    node.command("set", objective="energy", target_fps=1e6, policy="local", temperature_limit_c=70)
+    node.command(
+        "set", objective="energy", max_latency_ms=0.001, policy="local", temperature_limit_c=70
+    )
     with Load(node.socket, model):
         status = node.wait_until(lambda status: status["target_met"] is False)
     assert "target_missed" in problem_codes(status)
