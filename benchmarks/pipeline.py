@@ -48,7 +48,11 @@ def model_path(name):
 def best_of(bed, plans):
     """The fastest of some plans, after heats and a final whose figures are not used again."""
     finalists = sorted(plans, key=lambda routes: bed.pinned_fps(routes, 0.7))[-3:]
-    return max(finalists, key=lambda routes: bed.pinned_fps(routes, 2))
+    # In turns, because the machine's speed drifts by more than neighbouring cuts differ.
+    totals = dict.fromkeys(finalists, 0.0)
+    for routes in 4 * finalists:
+        totals[routes] += bed.pinned_fps(routes, 0.7)
+    return max(totals, key=totals.get)
 
 
 def balanced_splits(profile, count):
@@ -69,7 +73,10 @@ def split(options):
             "two nodes": lambda: bed.pinned_fps(routes, seconds),
             "one session": lambda: session.fps(seconds),
         }
-        yield compare(interleave(contenders, options.rounds), *contenders, target=1.6)
+        rates = interleave(contenders, options.rounds)
+        client_s = client_cpu_s(bed.head.socket, bed.frames)
+        yield compare_with_client(rates, *contenders, client_s=client_s, cores=1, target=1.6)
+        yield compare(rates, *contenders, target=1.6)
 
 
 def alone(options):
