@@ -1,8 +1,10 @@
 """What each part of a model costs to run and to send."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
-from placerd.core.plan import Codec
+from placerd.core.plan import Codec, Span
 
 
 class Block(Struct, frozen=True, kw_only=True):
@@ -48,3 +50,7 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
 
     def memory_bytes(self, start: int, end: int) -> int:
         return sum(block.memory_bytes for block in self.blocks[start:end])
+
+    def stages_bytes(self, spans: Iterable[Span]) -> int:
+        """Each stage has its own session, so blocks that two of them share count twice."""
+        return sum(self.memory_bytes(*span) for span in spans)

@@ -177,7 +177,7 @@ def _check_stage(stage: Stage, observation: Observation) -> None:
 def _check_memory(routes: Sequence[Route], observation: Observation) -> None:
     plan = Plan(tuple(routes))
     for node in sorted(plan.nodes):
-        needed = sum(observation.profile.memory_bytes(*span) for span in plan.spans_on(node))
+        needed = observation.profile.stages_bytes(plan.spans_on(node))
         budget = observation.nodes[node].memory_budget_bytes
         if needed > budget:
             raise PlanError(

@@ -27,7 +27,7 @@ class Rollout:
         views = dict(nodes)
         if plan := self.pending:
             for node in plan.nodes & nodes.keys():
-                needed_bytes = sum(profile.memory_bytes(*span) for span in plan.spans_on(node))
+                needed_bytes = profile.stages_bytes(plan.spans_on(node))
                 budget_bytes = max(needed_bytes, nodes[node].memory_budget_bytes)
                 views[node] = replace(nodes[node], memory_budget_bytes=budget_bytes)
         return views
@@ -40,8 +40,7 @@ class Rollout:
             self.cramped = {
                 node
                 for node in plan.nodes & nodes.keys()
-                if sum(profile.memory_bytes(*span) for span in self.spans_on(node))
-                > nodes[node].memory_budget_bytes
+                if profile.stages_bytes(self.spans_on(node)) > nodes[node].memory_budget_bytes
             }
             return
         if self.active and _cuts(plan) != _cuts(self.active):
