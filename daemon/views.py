@@ -38,10 +38,12 @@ def peer_views(
 def _view(
     board: BoardState, model: ModelStatus, banned: tuple[Span, ...], *, slowness: float, stale: bool
 ) -> NodeView:
-    free_bytes = max(0, board.reading.memory_available_bytes - MEMORY_RESERVE_BYTES)
+    free_bytes = board.reading.memory_available_bytes
+    if model.allowance_bytes is not None:
+        free_bytes = min(free_bytes, model.allowance_bytes)
     return NodeView(
         board=board,
-        memory_budget_bytes=free_bytes + model.session_bytes,
+        memory_budget_bytes=max(0, free_bytes - MEMORY_RESERVE_BYTES) + model.session_bytes,
         slowness=slowness,
         ready_spans=model.ready_spans,
         banned_spans=banned + model.failed_spans,

@@ -14,14 +14,17 @@ from placerd.core.plan import Span, Stage
 from placerd.pipeline import pictures
 from placerd.pipeline.cargo import Cargo
 from placerd.pipeline.graph import ModelGraph
+from placerd.pipeline.memory import allowance_bytes, available_bytes
 from placerd.pipeline.messages import ModelStatus, Preprocessing, Trying
-from placerd.pipeline.stages import StageCache, StageSession, available_bytes
+from placerd.pipeline.stages import StageCache, StageSession
 from placerd.pipeline.workshop import Workshop, reason_for
 
 log = logging.getLogger(__name__)
 
 # The memory that was lacking may have come free by then.
 RETRY_FAILED_AFTER_S = 60.0
+# A peer announces each change of its status at once, so the figure must not flicker.
+ALLOWANCE_STEP_BYTES = 16 << 20
 
 Step = Callable[[Cargo], Cargo]
 
@@ -53,12 +56,14 @@ class Engine:
 
     @property
     def status(self) -> ModelStatus:
+        allowance = allowance_bytes()
         return ModelStatus(
             model_id=self.graph.model_id,
             loaded=True,
             ready_spans=self._cache.ready_spans,
             failed_spans=tuple(self._failed),
             session_bytes=self._cache.session_bytes,
+            allowance_bytes=allowance and allowance - allowance % ALLOWANCE_STEP_BYTES,
         )
 
     @property

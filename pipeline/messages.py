@@ -103,6 +103,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     ready_spans: tuple[Span, ...] = ()
     failed_spans: tuple[Span, ...] = ()
     session_bytes: int = 0
+    allowance_bytes: int | None = None
+    """What the worker may still take, if it has a limit other than the board's memory."""
     timing: Timing | None = None
     """Only for a served model."""
     error: str | None = None

@@ -8,10 +8,10 @@ from PIL import Image, ImageDraw
 from placerd.pipeline.codecs import Array, Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.graph_walk import ModelError
+from placerd.pipeline.memory import available_bytes
 from placerd.pipeline.messages import Preprocessing
 from placerd.pipeline.picture_geometry import Size
 from placerd.pipeline.pictures import as_tensor, picture_input
-from placerd.pipeline.stages import available_bytes
 
 _DISCS = 3000
 

@@ -6,7 +6,7 @@ from placerd.core.plan import CODECS_BY_PRECISION, Route, Stage
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.engine import Engine
 from placerd.pipeline.lanes import Lane
-from placerd.pipeline.stages import available_bytes
+from placerd.pipeline.memory import available_bytes
 from placerd.pipeline.workshop import Workshop
 
 NO_ROUTE = "the model fits on no node, nor across the nodes that are there"
