@@ -23,7 +23,8 @@ from placerd.pipeline.messages import Preprocessing
 from placerd.pipeline.pictures import picture_input, preprocess
 from placerd.pipeline.profiler_inputs import made_up_inputs, made_up_tensor
 from placerd.pipeline.profiler_transfers import CodecMeter, resized, total_bytes
-from placerd.pipeline.stages import CPU_ONLY, StageSession, available_bytes, usable_providers
+from placerd.pipeline.providers import CPU_ONLY, usable_providers
+from placerd.pipeline.stages import StageSession, available_bytes
 
 # Long enough to span several periods of a CPU quota or of the scheduler.
 BATCH_S = 0.1

@@ -2,8 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
-import logging
 import mmap
 import threading
 from collections.abc import Iterable, Sequence
@@ -15,13 +13,9 @@ from placerd.core.plan import Span
 from placerd.pipeline.codecs import Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.graph_walk import ModelError
+from placerd.pipeline.providers import CPU_ONLY, open_session, usable_providers
 from placerd.pipeline.stages_int8 import flip, make_ends_unsigned
 from placerd.pipeline.store_package import Package
-
-log = logging.getLogger(__name__)
-
-CPU_ONLY = ("CPUExecutionProvider",)
-_FATAL_ONLY = 4
 
 
 class StageSession:
@@ -44,11 +38,10 @@ class StageSession:
         self._crossing = graph.package.cuts[span[1]]
         self.memory_bytes = graph.memory_bytes(span)
         try:
-            self._session = onnxruntime.InferenceSession(
+            self._session = open_session(
                 model.SerializeToString(),
                 _options(threads, graph.package),
                 usable_providers(tuple(providers)),
-                enable_fallback=False,
             )
         except Exception as error:
             raise ModelError(f"ONNX Runtime cannot load {self._label}: {error}") from error
@@ -149,16 +142,6 @@ class StageCache:
             return_free_memory()
 
 
-@functools.cache
-def usable_providers(wanted: tuple[str, ...]) -> tuple[str, ...]:
-    """Those that this ONNX Runtime has. A missing accelerator is no reason to stop."""
-    available = onnxruntime.get_available_providers()
-    for name in wanted:
-        if name not in available:
-            log.warning("this ONNX Runtime has no %s, only %s", name, ", ".join(available))
-    return tuple(name for name in wanted if name in available) or CPU_ONLY
-
-
 def available_bytes() -> int:
     return int(psutil.virtual_memory().available)
 
@@ -172,8 +155,6 @@ def return_free_memory() -> None:
 def _options(threads: int, package: Package) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    # Failures come back as exceptions; the log would repeat them for every frame.
-    options.log_severity_level = _FATAL_ONLY
     # Threads that spin between frames heat the board and do nothing else.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if package.path.exists():

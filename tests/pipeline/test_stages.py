@@ -51,7 +51,7 @@ def test_spare_stages_make_way_when_memory_is_short(graph, monkeypatch):
 def test_a_missing_provider_is_reported_once_and_the_cpu_takes_over(graph, caplog):
     cache = StageCache(graph, providers=("ImaginaryExecutionProvider",))
     assert cache.get((1, 4)).run(cache.get((0, 1)).run(random_frame()))["output"].shape == (1, 10)
-    assert caplog.text.count("has no ImaginaryExecutionProvider") == 1
+    assert caplog.text.count("cannot use ImaginaryExecutionProvider") == 1
 
 
 @pytest.mark.parametrize("span", [(0, 5), (2, 2), (3, 1), (-1, 2)])
