@@ -60,6 +60,11 @@ class Meter:
         self._last_bytes = 0
         self._waiting = False
 
+    @property
+    def in_burst(self) -> bool:
+        """Whether what arrives after the last read may still be a shaper's burst."""
+        return self._last_s - self._wait_began_s < BURST_S
+
     def note(self, now_s: float, arrived: Arrivals, *, completed: int, mid_message: bool) -> None:
         """Call after each read, with the number of messages that it completed."""
         new_bytes = arrived.total_bytes - self._last_bytes
@@ -70,8 +75,7 @@ class Meter:
             if not waiting or arrived.quiet_s > STALL_S:
                 # The kernel counts in ticks of some milliseconds, so trust it only so far.
                 elapsed_s = max(elapsed_s - arrived.quiet_s, min(elapsed_s / 2, BURST_S))
-            in_burst = self._last_s - self._wait_began_s < BURST_S
-            self._samples.append(_Sample(now_s, new_bytes, elapsed_s, in_burst))
+            self._samples.append(_Sample(now_s, new_bytes, elapsed_s, self.in_burst))
             self._forget(now_s)
         else:
             self._wait_began_s = now_s

@@ -19,6 +19,8 @@ DEAD_AFTER_S = 6.0
 BUSY_DEAD_AFTER_S = 120.0
 # The rest stays in the worker's own queue, from which a frame can still be withdrawn.
 KERNEL_UNSENT_BYTES = 256 << 10
+# OpenSSL may hold a part of one, which it has read and not yet handed over.
+TLS_RECORD_BYTES = 16 << 10
 
 _DECODER = msgspec.json.Decoder(LinkMessage)
 
@@ -50,6 +52,7 @@ class PeerLink(Connection[LinkMessage]):
         self._last_ping: Ping | None = None
         self._last_ping_at_s = 0.0
         self._silent = False
+        self._wake_at_bytes = 1
         self.send(Hello(owner.node))
         self.ping()
 
@@ -84,6 +87,7 @@ class PeerLink(Connection[LinkMessage]):
         return self._last_ping is not None and self._last_ping.busy
 
     def tick(self, now_s: float) -> None:
+        self._wake_at(1)  # However slow the link has become, its bytes are seen once a tick.
         cut_off_s = now_s - min(self._heard_s, self._reached_s)
         if cut_off_s > (BUSY_DEAD_AFTER_S if self._peer_is_busy else DEAD_AFTER_S):
             self.close("it fell silent")
@@ -125,6 +129,7 @@ class PeerLink(Connection[LinkMessage]):
         # Its pings may be queued behind what is arriving, which would stop if it heard no ACKs.
         if not (self._last_ping and self._last_ping.deaf):
             self._reached_s = now_s
+        self._wake_at(1 if self._meter.in_burst else self._inbox.missing_bytes - TLS_RECORD_BYTES)
 
     def on_message(self, header: LinkMessage, body: memoryview) -> None:
         if isinstance(header, Hello):
@@ -143,6 +148,13 @@ class PeerLink(Connection[LinkMessage]):
     def on_closed(self, reason: str) -> None:
         self.error = reason
         self._owner.link_changed(self)
+
+    def _wake_at(self, size_bytes: int) -> None:
+        """Waking for each packet of a frame would cost more than decrypting it."""
+        size_bytes = max(1, size_bytes)
+        if size_bytes != self._wake_at_bytes and self.is_open:
+            self._wake_at_bytes = size_bytes
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size_bytes)
 
     def _greet(self, hello: Hello) -> None:
         if self.greeted or (self.dialled and hello.node != self.peer):

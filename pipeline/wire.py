@@ -66,6 +66,11 @@ class Inbox:
         """If so, call `read` again without waiting for the socket."""
         return bool(self._staged)
 
+    @property
+    def missing_bytes(self) -> int:
+        """At least this many must still come before the next message is whole."""
+        return sum(map(len, self._unfilled)) - len(self._staged)
+
     def read(self, connection: socket.socket) -> Message:
         """The next message. If the socket would block, call again later: nothing is lost."""
         self._fill(connection)

@@ -1,15 +1,16 @@
 import contextlib
 import socket
 
+import psutil
 import pytest
 
 from placerd.core.plan import Route
 from placerd.demo.relay import BYTES_PER_S_PER_MBPS, Relay
-from placerd.pipeline import bandwidth
+from placerd.pipeline import Client, bandwidth
 from placerd.pipeline.bandwidth import Arrivals, Estimate, Meter
 from placerd.pipeline.messages import Address
 from tests.support.load import Load
-from tests.support.models import tiny_cnn
+from tests.support.models import random_frame, tiny_cnn
 from tests.support.shaped_link import ShapedLink
 from tests.support.waiting import wait_for
 from tests.support.workers import follow, lease, workers
@@ -147,3 +148,14 @@ def test_a_real_link_is_measured_when_loaded_when_it_falls_and_when_idle(tmp_pat
             wait_for_estimate(2)
         limit(10)
         wait_for_estimate(10)
+
+
+def test_a_peer_does_not_wake_for_each_packet_of_a_frame(tmp_path):
+    model, frames = tiny_cnn(tmp_path / "tiny.onnx", size=128), 3
+    with through_the_kernel(model) as (head, peer, _), Client(head.socket_path) as client:
+        follow(head, [peer], Route.cut("head", "peer", 1, head.profile.block_count))
+        packets = frames * head.profile.blocks[0].output_bytes / 1500
+        process = psutil.Process(peer.child.pid)
+        before = process.num_ctx_switches().voluntary
+        assert len(list(client.stream(frames * [random_frame(size=128)]))) == frames
+        assert process.num_ctx_switches().voluntary - before < packets / 10
