@@ -31,11 +31,14 @@ class Lane:
         """When the plan moved away from it."""
         self.progress_s = 0.0
         self._overlap = float(len(stages))
+        self._slowest_s = 0.0
 
-    @property
-    def window(self) -> int:
-        """How many frames may be under way."""
-        return min(math.ceil(self._overlap + SPARE_FRAMES), 2 * len(self.stages) + 3)
+    def window(self, lanes: Sequence["Lane"] = ()) -> int:
+        """How many frames may be under way, while any of `lanes` has one in their way."""
+        rivals = (lane for lane in lanes if lane is not self and set(lane.peers) & set(self.peers))
+        held_up_s = max((lane._slowest_s for lane in rivals), default=0.0)
+        behind = held_up_s / self._slowest_s if self._slowest_s else 0.0
+        return min(math.ceil(self._overlap + behind + SPARE_FRAMES), 2 * len(self.stages) + 3)
 
     def learn(self, trail: Trail, *, wait_s: float) -> None:
         """Little's law: a frame's time on an empty route, over the time of the slowest part.
@@ -54,26 +57,27 @@ class Lane:
                 busy_s[link] += hop.wire_bytes / link.bandwidth_bytes_per_s
         round_trip_s = max((link.round_trip_ms / 1000 for link in trail.links), default=0.0)
         transit_s = wait_s + len(trail.hops) * round_trip_s / 2 + sum(busy_s.values())
-        overlap = transit_s / max([*busy_s.values(), 1e-6])
+        slowest_s = max([*busy_s.values(), 1e-6])
+        overlap = transit_s / slowest_s
+        self._slowest_s += SMOOTHING * (slowest_s - self._slowest_s)
         self._overlap += SMOOTHING * (min(max(1.0, overlap), 100.0) - self._overlap)
 
 
 def choose(lanes: Sequence[Lane], home_backlog: int) -> Lane | None:
     """The lane whose turn it is, or else the next one that has room.
 
-    Frames spill only onto other peers than those that are full. Onto the same ones they would
-    gain nothing, and take the place of the frames that the plan wants there.
+    Frames spill only onto other peers than those of the lanes that they pass. On the same ones
+    they would take the link and the CPU from the frames that the plan wants there.
     """
     total = sum(lane.share for lane in lanes)
-    full_peers: set[str] = set()
+    kept_peers: set[str] = set()
     for lane in sorted(lanes, key=lambda lane: -lane.credit - lane.share / total):
-        if lane.peers and lane.frames >= lane.window:
-            full_peers.update(lane.peers)
-        elif full_peers.isdisjoint(lane.peers) and (
-            lane.home_span is None or home_backlog < HOME_BACKLOG_FRAMES
-        ):
+        full_here = lane.home_span and home_backlog >= HOME_BACKLOG_FRAMES
+        full = full_here or (lane.peers and lane.frames >= lane.window(lanes))
+        if not full and kept_peers.isdisjoint(lane.peers):
             _settle(lanes, lane, total)
             return lane
+        kept_peers.update(lane.peers)
     return None
 
 

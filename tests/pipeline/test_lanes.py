@@ -17,7 +17,7 @@ def lane(split, *, peer="peer", share=1.0):
 
 
 def fill(full):
-    full.frames = full.window
+    full.frames = 100
 
 
 @given(st.lists(st.floats(0.01, 1), min_size=1, max_size=8))
@@ -44,6 +44,12 @@ def test_frames_do_not_spill_onto_the_peer_that_is_full():
     assert choose([cut, whole, elsewhere], 0) is elsewhere
 
 
+def test_whole_frames_do_not_take_the_link_from_cut_ones_that_wait_for_the_head():
+    cut, whole = lane(2, share=0.9), lane(0, share=0.1)
+    assert choose([cut, whole], HOME_BACKLOG_FRAMES) is None
+    assert Counter(choose([cut, whole], 0) for _ in range(100)) == {cut: 90, whole: 10}
+
+
 def test_a_route_that_was_full_for_long_gets_no_burst_afterwards():
     away, home = lane(0, share=0.5), lane(4, share=0.5)
     fill(away)
@@ -53,13 +59,7 @@ def test_a_route_that_was_full_for_long_gets_no_burst_afterwards():
     assert [choose([away, home], 0) for _ in range(20)].count(away) <= 13
 
 
-@pytest.mark.parametrize(
-    ("head_ms", "link_ms", "peer_ms", "round_trip_ms", "window"),
-    [(25, 1, 25, 1, 3), (25, 25, 25, 1, 4), (2, 500, 25, 1, 2), (10, 1, 10, 30, 6)],
-)
-def test_the_window_just_keeps_the_slowest_part_busy(
-    head_ms, link_ms, peer_ms, round_trip_ms, window
-):
+def taught(pupil, head_ms, link_ms, peer_ms, round_trip_ms=1):
     def hop(sender, receiver, size):
         costs = {"frames": 1, "wire_bytes": size, "encode_s": 0, "decode_s": 0}
         return HopSample(sender=sender, receiver=receiver, split=2, codec="raw", **costs)
@@ -73,7 +73,20 @@ def test_the_window_just_keeps_the_slowest_part_busy(
         hops=(hop("head", "peer", link_ms), hop("peer", "head", 0)),
         links=(Link(sender="head", receiver="peer", **path),),
     )
-    cut = lane(2)
     for _ in range(30):
-        cut.learn(trail, wait_s=0)
-    assert cut.window == window
+        pupil.learn(trail, wait_s=0)
+    return pupil
+
+
+@pytest.mark.parametrize(
+    ("times_ms", "window"),
+    [((25, 1, 25), 3), ((25, 25, 25), 4), ((2, 500, 25), 2), ((10, 1, 10, 30), 6)],
+)
+def test_the_window_just_keeps_the_slowest_part_busy(times_ms, window):
+    assert taught(lane(2), *times_ms).window() == window
+
+
+def test_the_window_covers_the_wait_behind_another_routes_frame_on_the_same_peer():
+    cut = taught(lane(2), 25, 1, 25)
+    assert cut.window([cut, taught(lane(0), 0, 50, 50)]) == 5
+    assert cut.window([cut, taught(lane(0, peer="other"), 0, 50, 50)]) == 3
