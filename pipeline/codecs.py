@@ -29,6 +29,8 @@ DTYPES = frozenset(
     + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 )
 
+# NumPy works `dtype.name` out in Python each time, which shows in a small model's frame rate.
+_DTYPE_NAMES = {np.dtype(name).newbyteorder(order): name for name in DTYPES for order in "<>"}
 _PREFIX = struct.Struct("<II")
 _ALIGNMENT = 16
 _MAX_TABLE_BYTES = 1 << 20
@@ -75,14 +77,15 @@ def encode(tensors: Tensors, codec: Codec) -> list[memoryview]:
     entries = []
     payloads = []
     for name, array in tensors.items():
-        if array.dtype.name not in DTYPES:
+        dtype = _DTYPE_NAMES.get(array.dtype)
+        if dtype is None:
             raise CodecError(f"tensor {name!r} has the type {array.dtype}, which cannot be sent")
         form = _safe_form(array, codec)
         packing: Packing = "plain"
         payload = _pack(array, form)
         if codec.endswith("zstd"):
-            packing, payload = compress(payload, _float_bytes(array.dtype.name, form))
-        entries.append(_Entry(name, array.dtype.name, array.shape, form, packing, len(payload)))
+            packing, payload = compress(payload, _float_bytes(dtype, form))
+        entries.append(_Entry(name, dtype, array.shape, form, packing, len(payload)))
         payloads.append(payload)
     table = msgspec.msgpack.encode(entries)
     buffers = []
@@ -199,4 +202,4 @@ def _unpack(entry: _Entry, payload: memoryview) -> Array:
     else:
         stored = np.dtype("float16" if entry.form == "float16" else entry.dtype)
         array = np.frombuffer(payload, stored.newbyteorder("<"))
-    return np.require(array, entry.dtype, "A").reshape(entry.shape)
+    return array.astype(entry.dtype, copy=not array.flags.aligned).reshape(entry.shape)
