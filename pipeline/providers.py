@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 import sys
 from collections.abc import Sequence
 
@@ -60,7 +61,9 @@ def _obstacle(name: str) -> str | None:
             return "ONNX Runtime could not load it"
         session.run(None, {"x": np.ones((1, 1, 4, 4), np.float32)})
     except Exception as error:
-        return " ".join(str(error).split())
+        # CUDA's own few words come amid several lines of C++ signatures.
+        cause = re.search(r"CU\w+ failure \d+: [^;]+", str(error))
+        return " ".join((cause[0] if cause else str(error)).split())
     return None
 
 

@@ -35,13 +35,23 @@ def test_a_provider_that_is_listed_but_does_not_load_is_reported_and_dropped(cap
     assert f"cannot use {CUDA}, so using {CPU}: ONNX Runtime could not load it" in caplog.text
 
 
-def test_a_provider_that_loads_but_cannot_run_is_dropped_with_the_cause(monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("no\nlibcudnn.so", "no libcudnn.so"),
+        (
+            "[with ERRTYPE = cudaError; bool THRW = true] CUDA failure 100: no device ; GPU=-1",
+            "CUDA failure 100: no device",
+        ),
+    ],
+)
+def test_a_provider_that_cannot_run_is_dropped_with_the_cause(monkeypatch, caplog, error, cause):
     def run(*_):
-        raise RuntimeError("no libcudnn.so")
+        raise RuntimeError(error)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
     assert usable_providers((AZURE,)) == (CPU,)
-    assert "no libcudnn.so" in caplog.text
+    assert f"so using {CPU}: {cause}." in caplog.text
 
 
 @pytest.mark.usefixtures("_cuda_is_listed")
