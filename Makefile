@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # torchvision needs its own build of torch, so the exporter gets an environment to itself.
 EXPORT_VENV ?= build/export-venv
+# ONNX Runtime's CPU and GPU builds cannot share an environment.
+CUDA_VENV ?= build/cuda-venv
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
 
@@ -14,6 +16,7 @@ FUZZED := tests/core/test_signing.py tests/daemon/test_command_gate.py \
 DEMO := $(VENV)/demo.stamp
 DEV := $(VENV)/dev.stamp
 EXPORTER := $(EXPORT_VENV)/export.stamp
+CUDA := $(CUDA_VENV)/cuda.stamp
 
 # ONNX Runtime would report each run to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
@@ -45,7 +48,7 @@ clean: ## Remove the venvs and all that was built
 
 ##@ Longer checks
 .PHONY: test-service test-guide test-git-install test-boards test-cortex-a72 test-models
-.PHONY: chaos soak fuzz
+.PHONY: test-cuda chaos soak fuzz
 
 test-service: $(DEV) ## The service under a real systemd; needs root. SUITE=trixie tries Debian 13
 	@.ci/system-packages fuse3 debootstrap
@@ -68,6 +71,9 @@ test-cortex-a72: $(DEV) ## The Arm wheels, on an emulated Pi 4 CPU
 
 test-models: $(DEV) $(EXPORTER) ## Export real models and split them; needs several GB of disk
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/pipeline/test_zoo.py $(ARGS)
+
+test-cuda: system-packages $(CUDA) ## A peer on ONNX Runtime's CUDA provider; needs an NVIDIA GPU
+	$(CUDA_VENV)/bin/python -m pytest -m slow -s tests/pipeline/test_cuda.py $(ARGS)
 
 chaos: system-packages $(DEV) ## Faults in a running cluster
 	$(BIN)/pytest -m slow -s tests/chaos $(ARGS)
@@ -144,6 +150,13 @@ $(DEV): pyproject.toml | $(BIN)/pip
 $(EXPORTER):
 	$(PYTHON) -m venv $(EXPORT_VENV)
 	$(EXPORT_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers -e '.[export]'
+	@touch $@
+
+$(CUDA):
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet hypothesis pytest pytest-timeout -e .
+	$(CUDA_VENV)/bin/pip uninstall --quiet --yes onnxruntime
+	$(CUDA_VENV)/bin/pip install --quiet 'onnxruntime-gpu[cuda,cudnn]'
 	@touch $@
 
 # mypy and editors cannot follow an editable install's import hook, so they get links instead.
