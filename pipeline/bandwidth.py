@@ -13,6 +13,8 @@ ENOUGH_S = 0.01
 ENOUGH_BYTES = 256 << 10
 # A shaper lets a burst through at full speed, which is over within this.
 BURST_S = 0.002
+# A link too fast to be timed after that is timed from this far into a message.
+BURST_BYTES = 64 << 10
 # Data that lay unread for this long means that the reader stalled, not the link.
 STALL_S = 0.1
 
@@ -45,19 +47,22 @@ class _Sample(NamedTuple):
     size_bytes: int
     elapsed_s: float
     in_burst: bool
+    waited_bytes: int
+    """What had come before it, in the same wait."""
 
 
 class Meter:
     """Counts only the time in which part of a message has come and the rest has not.
 
     The sender is then handing over all that it can, so the path sets the pace, whatever the
-    offered load.
+    offered load. The read that ends a wait is left out: on a busy node it comes milliseconds after
+    the last byte, which would make a fast link look ten times slower.
     """
 
     def __init__(self) -> None:
         self._samples: deque[_Sample] = deque()
         self._last_s = self._wait_began_s = 0.0
-        self._last_bytes = 0
+        self._last_bytes = self._wait_began_bytes = 0
         self._waiting = False
 
     @property
@@ -70,15 +75,16 @@ class Meter:
         new_bytes = arrived.total_bytes - self._last_bytes
         # Bytes that completed nothing are part of a TLS record, of which the reader sees nothing.
         waiting = mid_message or (not completed and (new_bytes > 0 or self._waiting))
-        if self._waiting:
+        if not self._waiting:
+            self._wait_began_s, self._wait_began_bytes = now_s, arrived.total_bytes
+        elif waiting:
             elapsed_s = now_s - self._last_s
-            if not waiting or arrived.quiet_s > STALL_S:
+            if arrived.quiet_s > STALL_S:
                 # The kernel counts in ticks of some milliseconds, so trust it only so far.
-                elapsed_s = max(elapsed_s - arrived.quiet_s, min(elapsed_s / 2, BURST_S))
-            self._samples.append(_Sample(now_s, new_bytes, elapsed_s, self.in_burst))
+                elapsed_s = max(elapsed_s - arrived.quiet_s, BURST_S)
+            waited_bytes = self._last_bytes - self._wait_began_bytes
+            self._samples.append(_Sample(now_s, new_bytes, elapsed_s, self.in_burst, waited_bytes))
             self._forget(now_s)
-        else:
-            self._wait_began_s = now_s
         self._last_s, self._last_bytes, self._waiting = now_s, arrived.total_bytes, waiting
 
     def bytes_per_s(self, now_s: float) -> float | None:
@@ -86,7 +92,7 @@ class Meter:
         size_bytes, elapsed_s = _total(sample for sample in self._samples if not sample.in_burst)
         if size_bytes and elapsed_s >= ENOUGH_S:
             return size_bytes / elapsed_s
-        size_bytes, elapsed_s = _total(self._samples)
+        size_bytes, elapsed_s = _total(s for s in self._samples if s.waited_bytes >= BURST_BYTES)
         return size_bytes / elapsed_s if elapsed_s and size_bytes >= ENOUGH_BYTES else None
 
     def _forget(self, now_s: float) -> None:

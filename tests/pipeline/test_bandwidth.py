@@ -27,10 +27,11 @@ class Path:
     def carry(self, size_bytes, rate, *, burst_bytes=0, read_late_s=0.0):
         for sent in range(PACKET_BYTES, size_bytes + 1, PACKET_BYTES):
             last = sent == size_bytes
-            late_s = read_late_s if last else 0.0
-            self.now_s += late_s + (1e-5 if sent <= burst_bytes else PACKET_BYTES / rate)
+            self.now_s += last * read_late_s + (
+                1e-5 if sent <= burst_bytes else PACKET_BYTES / rate
+            )
             self._total_bytes += PACKET_BYTES
-            arrived = Arrivals(self._total_bytes, late_s)
+            arrived = Arrivals(self._total_bytes, quiet_s=0.0)
             self.meter.note(self.now_s, arrived, completed=last, mid_message=not last)
 
     @property
@@ -45,6 +46,15 @@ def test_the_meter_gives_the_capacity_and_not_the_offered_load(trouble):
         path.now_s += 0.4
         path.carry(60_000, 1e6, **trouble)
     assert path.rate == pytest.approx(1e6, rel=0.05)
+
+
+def test_a_busy_reader_of_small_messages_does_not_make_a_fast_link_look_slow():
+    path = Path()
+    for _ in range(100):
+        path.carry(50_000, 40e6, read_late_s=0.003)
+    assert path.rate is None
+    path.carry(1_000_000, 40e6, read_late_s=0.003)
+    assert path.rate == pytest.approx(40e6, rel=0.01)
 
 
 def test_the_meter_follows_a_tenfold_fall_within_a_second():
