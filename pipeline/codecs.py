@@ -30,7 +30,7 @@ DTYPES = frozenset(
 )
 
 # NumPy works `dtype.name` out in Python each time, which shows in a small model's frame rate.
-_DTYPE_NAMES = {np.dtype(name).newbyteorder(order): name for name in DTYPES for order in "<>"}
+_DTYPE_NAMES = {np.dtype(name): name for name in DTYPES}
 _PREFIX = struct.Struct("<II")
 _ALIGNMENT = 16
 _MAX_TABLE_BYTES = 1 << 20
@@ -77,8 +77,8 @@ def encode(tensors: Tensors, codec: Codec) -> list[memoryview]:
     entries = []
     payloads = []
     for name, array in tensors.items():
-        dtype = _DTYPE_NAMES.get(array.dtype)
-        if dtype is None:
+        dtype = _DTYPE_NAMES.get(array.dtype) or array.dtype.name
+        if dtype not in DTYPES:
             raise CodecError(f"tensor {name!r} has the type {array.dtype}, which cannot be sent")
         form = _safe_form(array, codec)
         packing: Packing = "plain"
