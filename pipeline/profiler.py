@@ -19,12 +19,13 @@ from placerd.pipeline import profiler_cache
 from placerd.pipeline.codecs import Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.graph_walk import ModelError
+from placerd.pipeline.memory import available_bytes
 from placerd.pipeline.messages import Preprocessing
 from placerd.pipeline.pictures import picture_input, preprocess
 from placerd.pipeline.profiler_inputs import made_up_inputs, made_up_tensor
 from placerd.pipeline.profiler_transfers import CodecMeter, resized, total_bytes
 from placerd.pipeline.providers import CPU_ONLY, usable_providers
-from placerd.pipeline.stages import StageSession, available_bytes
+from placerd.pipeline.stages import StageSession
 
 # Long enough to span several periods of a CPU quota or of the scheduler.
 BATCH_S = 0.1

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Iterable, Sequence
 
 import onnxruntime
-import psutil
 
 from placerd.core.plan import Span
 from placerd.pipeline.codecs import Tensors
 from placerd.pipeline.graph import ModelGraph
 from placerd.pipeline.graph_walk import ModelError
+from placerd.pipeline.memory import available_bytes
 from placerd.pipeline.providers import CPU_ONLY, open_session, usable_providers
 from placerd.pipeline.stages_int8 import flip, make_ends_unsigned
 from placerd.pipeline.store_package import Package
@@ -140,10 +140,6 @@ class StageCache:
         if dropped:
             dropped.clear()
             return_free_memory()
-
-
-def available_bytes() -> int:
-    return int(psutil.virtual_memory().available)
 
 
 def return_free_memory() -> None:
