@@ -53,6 +53,7 @@ class Board:
         self._offline: list[Policy] = []
         self._unrestored: dict[str, Limits] = {}
         self._takes_on_more = not dry_run
+        self._throttled = False
         self._standing_problems: list[Problem] = []
 
     def __enter__(self) -> Self:
@@ -82,6 +83,7 @@ class Board:
 
     def sense(self, now_s: float) -> Reading:
         reading = self._sensors.read(now_s)
+        self._throttled = bool(reading.throttled)
         if self._takes_on_more and (names := self._outgrown(reading)):
             self._survey_again(names)
             return self._sensors.read(now_s)
@@ -94,7 +96,8 @@ class Board:
         """Set what `request` asks for, or else the limits as found, as far as `verdict` allows."""
         allowed_khz = self.spec.clocks_at(verdict.ceiling_ratio)
         for clock in self._clocks:
-            clock.apply(now_s, request, allowed_khz[clock.domain.spec.name])
+            guard_khz = allowed_khz[clock.domain.spec.name]
+            clock.apply(now_s, request, guard_khz, throttled=self._throttled)
 
     @property
     def problems(self) -> tuple[Problem, ...]:

@@ -3,8 +3,10 @@
 import errno
 import math
 
+from placerd.controllers import sysfs
 from placerd.controllers.cpufreq import Limits
 from placerd.controllers.domains import Domain
+from placerd.controllers.floor import Floor
 from placerd.core.board import ClockRequest
 from placerd.core.problem import Problem
 
@@ -32,11 +34,16 @@ class Clock:
         self._written_s = self._checked_s = self._rival_seen_s = -math.inf
         self._seen_khz = domain.found.ceiling_khz
         self._repairs = 0
+        self._floor = Floor(lambda: sysfs.read_text(domain.policy.folder / "scaling_governor"))
         self._failure = None if as_found else _OFFLINE
 
-    def apply(self, now_s: float, request: ClockRequest | None, guard_khz: int) -> None:
+    def apply(
+        self, now_s: float, request: ClockRequest | None, guard_khz: int, *, throttled: bool
+    ) -> None:
         self._watch(now_s, guard_khz)
-        wanted = self._limits_for(request, guard_khz)
+        capped = guard_khz < self.domain.spec.frequencies_khz[-1]
+        floor_raised = self._floor.is_raised(now_s, request, capped=capped, throttled=throttled)
+        wanted = self._limits_for(request, guard_khz, floor_raised=floor_raised)
         if wanted == self._written or (wanted == self._wanted and self._failure is None):
             return
         if request is None and not self.touched and wanted.ceiling_khz > self._seen_khz:
@@ -56,11 +63,13 @@ class Clock:
             problems.append(_RIVAL)
         return problems
 
-    def _limits_for(self, request: ClockRequest | None, guard_khz: int) -> Limits:
+    def _limits_for(
+        self, request: ClockRequest | None, guard_khz: int, *, floor_raised: bool
+    ) -> Limits:
         spec = self.domain.spec
         asked_khz = request.clocks.get(spec.name, guard_khz) if request else guard_khz
         ceiling_khz = spec.level_at_most(min(asked_khz, guard_khz))
-        if request and request.busy:
+        if floor_raised:
             return Limits(ceiling_khz, ceiling_khz)
         return Limits(min(self.domain.found.floor_khz, ceiling_khz), ceiling_khz)
 

@@ -105,6 +105,13 @@ class BoardState(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     temperature_limit_c: Celsius
 
+    @property
+    def working_clock_ratio(self) -> float:
+        """A reading may catch the governor resting between frames, which run at the ceiling."""
+        reading = self.reading
+        working_khz = reading.actual_khz if reading.throttled else reading.limit_khz
+        return min(1.0, self.spec.clock_ratio(working_khz))
+
 
 class ClockRequest(Struct, frozen=True, kw_only=True):
     """The levels that a plan wants on one board, before the guard has had its say."""

@@ -25,14 +25,14 @@ class NodeCalibration:
         self.background_load = WeightedMean(0.0, prior_weight=0.1, memory=5.0)
         self.busy_load = WeightedMean(1.0, prior_weight=0.3, memory=5.0)
         """What a worker that never rests adds to the load: less than 1 if it leaves CPUs idle."""
-        self.clock_ratio = view.board.spec.clock_ratio(view.board.reading.actual_khz)
+        self.clock_ratio = view.board.working_clock_ratio
         self.clock_doubt = 0.0
         self.firmware_cap = 1.0
         self._capped_until_s = -math.inf
 
     def see_clock(self, time_s: float, view: NodeView) -> None:
         spec, reading = view.board.spec, view.board.reading
-        ratio = spec.clock_ratio(reading.actual_khz)
+        ratio = view.board.working_clock_ratio
         self.clock_doubt = abs(math.log(ratio / self.clock_ratio)) / 2
         self.clock_ratio = ratio
         if reading.throttled and ratio < 0.98 * spec.clock_ratio(reading.limit_khz):

@@ -54,7 +54,7 @@ class LiveLoad:
         busy_cpus = board.reading.load_ratio * cpu_count
         self._threads = max(self._threads, round(busy_cpus))
         busy_s = window_s * min(1.0, busy_cpus / self._threads)
-        frames = round(busy_s * board.spec.clock_ratio(board.reading.actual_khz) / FRAME_S)
+        frames = round(busy_s * board.working_clock_ratio / FRAME_S)
         return Traffic(
             window_s=window_s,
             offered_frames=frames,

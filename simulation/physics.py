@@ -3,6 +3,7 @@
 import math
 import random
 
+from placerd.controllers.floor import Floor
 from placerd.controllers.guard import ThermalGuard
 from placerd.core.board import BoardState, ClockRequest, Reading, ThrottleReason
 from placerd.simulation.boards import DOMAIN
@@ -31,6 +32,7 @@ class SimulatedBoard:
         self._limit_c = limit_c
         self._noise = noise
         self._guard = ThermalGuard(self.spec)
+        self._floor = Floor(lambda: "ondemand")
         self._levels_khz = setup.kind.levels_khz
         self._switching = {khz: setup.kind.switching_ratio(khz) for khz in self._levels_khz}
         self._rest_w = setup.kind.rest_w
@@ -69,10 +71,13 @@ class SimulatedBoard:
         top_khz = self._levels_khz[-1]
         allowed_khz = self.spec.clocks_at(self.state.verdict.ceiling_ratio).get(DOMAIN, top_khz)
         if request is None or not self.spec.domains:
-            self._ceiling_khz, floor_raised = allowed_khz, False
+            self._ceiling_khz, request = allowed_khz, None
         else:
             wanted_khz = self.spec.domains[0].level_at_most(request.clocks.get(DOMAIN, top_khz))
-            self._ceiling_khz, floor_raised = min(wanted_khz, allowed_khz), request.busy
+            self._ceiling_khz = min(wanted_khz, allowed_khz)
+        floor_raised = self._floor.is_raised(
+            now_s, request, capped=allowed_khz < top_khz, throttled=bool(self._throttled)
+        )
         firmware_khz, self._throttled = self._firmware_cap(now_s)
         self._clock_khz = min(self._ceiling_khz, firmware_khz)
         self._idle_khz = self._clock_khz if floor_raised else self._levels_khz[0]

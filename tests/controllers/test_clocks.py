@@ -3,6 +3,7 @@ import os
 import pytest
 
 from placerd.controllers import sysfs
+from placerd.controllers.floor import REST_S, Floor
 from placerd.core.board import ClockRequest
 from tests.support.boards import (
     CPUFREQ,
@@ -41,6 +42,30 @@ def test_the_floor_follows_the_level_only_while_busy_and_pause_is_as_found(pi4):
         assert limits_khz(pi4) == {"policy0": (600_000, 1_200_000)}
         tick(board, 2, None)
         assert limits_khz(pi4) == FOUND
+
+
+@pytest.mark.parametrize(
+    ("governor", "floor_khz"), [("ondemand", 600_000), ("powersave", 1_200_000)]
+)
+def test_the_floor_rests_after_the_guard_has_acted_if_the_governor_follows_load(
+    pi4, governor, floor_khz
+):
+    put(pi4, f"{CPUFREQ}/policy0/scaling_governor", governor)
+    busy = at(1_200_000, busy=True)
+    with open_board(pi4) as board:
+        tick(board, 0, busy, limit_c=30)
+        for second in range(1, 60):
+            tick(board, second, busy)
+        assert limits_khz(pi4) == {"policy0": (floor_khz, 1_200_000)}
+        for second in range(60, 60 + int(REST_S)):
+            tick(board, second, busy)
+        assert limits_khz(pi4) == {"policy0": (1_200_000, 1_200_000)}
+
+
+def test_the_floor_stays_up_while_firmware_throttles():
+    floor, busy = Floor(lambda: "ondemand"), at(1_200_000, busy=True)
+    assert not floor.is_raised(0, busy, capped=True, throttled=False)
+    assert floor.is_raised(1, busy, capped=True, throttled=True)
 
 
 def test_a_paused_board_is_still_guarded(pi4):

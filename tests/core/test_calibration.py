@@ -63,6 +63,12 @@ def test_the_speed_up_with_the_clock_is_learned_and_carries_to_other_levels():
     assert fps(periods, at_khz(HOME, 600_000)) == pytest.approx(10 * 0.4**0.6, rel=0.04)
 
 
+def test_a_governor_that_rests_between_frames_does_not_make_the_node_look_fast():
+    periods, resting = Periods(), make_node(khz=600_000, limit_khz=1_500_000)
+    periods.run(10, [resting], plan=HOME, traffic=stage_times(("a", 0, 4, 100)))
+    assert fps(periods, HOME) == pytest.approx(10, rel=0.03)
+
+
 def test_one_frame_counts_for_less_than_many():
     def after(frames):
         periods = Periods()
