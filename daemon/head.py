@@ -1,5 +1,6 @@
 """The planning that a node does for its own model."""
 
+import logging
 import math
 import time
 
@@ -7,16 +8,21 @@ from placerd.core.board import ClockRequest
 from placerd.core.errors import PlanError
 from placerd.core.objectives import reward
 from placerd.core.observation import Link, NodeView, Observation, Traffic
+from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan, Route
 from placerd.core.planner import Planner
+from placerd.core.prediction import Candidate, Prediction
 from placerd.core.problem import Problem
 from placerd.core.profile import ModelProfile
-from placerd.core.validation import check_pin
+from placerd.core.validation import check_pin, fitting_route, routes_can_run
 from placerd.daemon.cadence import Cadence
+from placerd.daemon.policy_host import PROBLEM_CLEARS_AFTER_DECISIONS
 from placerd.daemon.policy_slot import PolicySlot
 from placerd.daemon.protocol import Appetite
 from placerd.daemon.rollout import Rollout, unprepared_nodes
 from placerd.daemon.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # Clocks keep their raised floor through a gap between frames of up to this long.
 WORKING_FOR_S = 3.0
@@ -33,6 +39,8 @@ class Head:
         self.rollout = Rollout()
         self.observation: Observation | None = None
         self.nodes: dict[str, NodeView] = {}
+        self.shortlist: tuple[Candidate, ...] = ()
+        """Empty while the planner is failing."""
         self.decisions = 0
         self.decision_s = 0.0
         self.reward: float | None = None
@@ -41,6 +49,8 @@ class Head:
         self._worked_s = -math.inf
         self._cadence = Cadence()
         self._premises: object = None
+        self._failure: Problem | None = None
+        self._successes = 0
 
     def add_traffic(self, traffic: Traffic, now_s: float) -> None:
         self._traffic += traffic
@@ -87,9 +97,19 @@ class Head:
         busy = node in plan.nodes and now_s - self._worked_s < WORKING_FOR_S
         return ClockRequest(clocks=plan.clocks[node], busy=busy)
 
+    def predict(self, plan: Plan) -> Prediction | None:
+        """None if one of the plan's nodes has left, or the planner cannot say."""
+        if not (self.shortlist and self.observation and plan.nodes <= set(self.observation.nodes)):
+            return None
+        try:
+            return self.planner.predict(plan)
+        except Exception as error:
+            self._note_failure(error)
+            return None
+
     @property
     def problems(self) -> list[Problem]:
-        problems = list(self.policy.host.problems)
+        problems = [*self.policy.host.problems, *filter(None, [self._failure])]
         if self.observation is None:
             return problems
         if self.rollout.is_stranded:
@@ -128,20 +148,55 @@ class Head:
 
     def _decide(self, observation: Observation, *, paused: bool) -> None:
         started_s = time.perf_counter()
-        self.planner.observe(observation)
+        self._consult_planner(observation)
         # A plan without a route is not worth freezing: it would fail frames until the resume.
         if paused and not self.rollout.is_stranded:
             self.rollout.pending = None
             return
-        plan = self.policy.host.decide(observation, self.planner)
-        self.rollout.propose(self._agreeable(plan))
+        if self.shortlist:
+            plan = self._agreeable(self.policy.host.decide(observation, self.planner))
+        else:
+            plan = _unplanned(observation)
+        self.rollout.propose(plan)
         self.decisions += 1
         self.decision_s += time.perf_counter() - started_s
+
+    def _consult_planner(self, observation: Observation) -> None:
+        try:
+            self.planner.observe(observation)
+            self.shortlist = self.planner.shortlist()
+        except Exception as error:
+            # What it had learned may be the cause.
+            self.planner, self.shortlist = Planner(), ()
+            self._note_failure(error)
+        else:
+            self._successes += 1
+            if self._successes >= PROBLEM_CLEARS_AFTER_DECISIONS:
+                self._failure = None
+
+    def _note_failure(self, error: Exception) -> None:
+        self._successes = 0
+        if self._failure is None:
+            log.error("the planner raised an exception", exc_info=error)
+            self._failure = Problem(
+                code="planner_failed",
+                message=f"The planner failed with {type(error).__name__}: {error}.",
+                fix="Frames are still served. Please report this, with the traceback in the log.",
+            )
 
     def _agreeable(self, plan: Plan) -> Plan:
         """The plan, or the next best if a peer that cannot be told would have to prepare it."""
         stale = {name for name, view in self.nodes.items() if view.stale}
         if not stale:
             return plan
-        options = (plan, *(candidate.plan for candidate in self.planner.shortlist()))
+        options = (plan, *(candidate.plan for candidate in self.shortlist))
         return next((o for o in options if not unprepared_nodes(o, self.nodes) & stale), plan)
+
+
+def _unplanned(observation: Observation) -> Plan:
+    """The routes that are on their way or in force, or else any that fits, at clocks as found."""
+    for plan in (observation.pending, observation.plan):
+        if plan and plan.routes and routes_can_run(plan.routes, observation):
+            return apply_pin(Plan(plan.routes), observation)
+    route = fitting_route(observation)
+    return apply_pin(Plan((route,) if route else ()), observation)

@@ -54,13 +54,10 @@ def plan_fields(node: str, head: Head | None) -> dict[str, Any]:
         return {"plan": None, "pending_plan": None, "runners_up": ()}
 
     def describe(plan: Plan | None) -> PlanStatus | None:
-        if plan is None:
-            return None
-        runnable = head.observation and plan.nodes <= head.observation.nodes.keys()
-        return _plan_status(node, plan, head.planner.predict(plan) if runnable else None)
+        return None if plan is None else _plan_status(node, plan, head.predict(plan))
 
     chosen = (head.rollout.active, head.rollout.pending)
-    others = [candidate for candidate in head.planner.shortlist() if candidate.plan not in chosen]
+    others = [candidate for candidate in head.shortlist if candidate.plan not in chosen]
     return {
         "plan": describe(head.rollout.active),
         "pending_plan": describe(head.rollout.pending),

@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from placerd.core.board import Verdict
+from placerd.core.planner import Planner
 from placerd.daemon.config import Config, ControlConfig
 from placerd.daemon.head import Head
 from placerd.daemon.policy_slot import PolicySlot
@@ -46,3 +47,46 @@ def test_a_paused_head_keeps_its_plan_and_can_show_it_when_a_peer_has_left(head)
     plan, settings.paused = head.rollout.active, True
     head.step(1, settings, PROFILE, {"a": COOL}, ())
     assert plan_fields("a", head)["plan"].routes == plan.routes
+
+
+def break_planner(monkeypatch, method):
+    monkeypatch.setattr(Planner, method, lambda *_: 1 / 0)
+
+
+def codes(head):
+    return [problem.code for problem in head.problems]
+
+
+@pytest.mark.parametrize("method", ["observe", "shortlist"])
+def test_a_head_whose_planner_raises_goes_on_serving_and_says_so(head, monkeypatch, caplog, method):
+    settings, nodes = Settings(CONFIG), {"a": COOL, "b": COOL}
+    links = make_links(nodes, 1000.0)
+    head.step(0, settings, PROFILE, nodes, links)
+    routes = head.rollout.routes
+
+    break_planner(monkeypatch, method)
+    head.step(10, settings, PROFILE, nodes, links)
+    assert plan_fields("a", head)["plan"].routes == routes
+    head.step(20, settings, PROFILE, {"a": COOL}, ())
+    assert head.rollout.active.nodes == {"a"}
+    assert codes(head) == ["planner_failed"]
+    assert caplog.text.count("Traceback") == 1
+
+    monkeypatch.undo()
+    for time_s in range(30, 150, 10):
+        head.step(time_s, settings, PROFILE, nodes, links)
+    assert (head.rollout.active.nodes, codes(head)) == ({"a", "b"}, [])
+
+
+def test_a_planner_that_never_worked_still_leaves_a_route(head, monkeypatch):
+    break_planner(monkeypatch, "shortlist")
+    nodes = {"a": HOT, "b": COOL}
+    head.step(0, Settings(CONFIG), PROFILE, nodes, make_links(nodes, 1000.0))
+    assert head.rollout.active.nodes == {"b"}
+
+
+def test_a_prediction_that_raises_is_left_out_of_the_status(head, monkeypatch):
+    head.step(0, Settings(CONFIG), PROFILE, {"a": COOL}, ())
+    break_planner(monkeypatch, "predict")
+    assert plan_fields("a", head)["plan"].predicted is None
+    assert codes(head) == ["planner_failed"]
