@@ -48,6 +48,11 @@ class OnlinePolicy:
         self._rematch = False
         self._trial = Trial()
 
+    @property
+    def proven(self) -> Checkpoint:
+        """The latest weights that can no longer be rolled back."""
+        return self._challenger if self._challenger and self._rematch else self.champion
+
     def decide(self, observation: Observation, planner: Planner) -> Plan:
         situation = self._reader.read(observation, planner)
         if self._learner is None:

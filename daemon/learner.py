@@ -13,6 +13,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from placerd.agents.checkpoint import (
     Checkpoint,
@@ -36,8 +37,10 @@ log = logging.getLogger(__name__)
 CHECKPOINT_NAME = "dqn.safetensors"
 # SD cards wear out. Weights that are saved already are not written again.
 SAVE_INTERVAL_S = 3600.0
-# The planner aims just under the limit, so a board that is working hard there counts as hot.
-HOT_WITHIN_C = 3.0
+# A head that works flat out stays just under its limit, and must still learn. There the learner
+# gets this much of one core: a twentieth of a Pi's heat, which the guard makes room for.
+WARM_WITHIN_C = 3.0
+WARM_CPU_RATIO = 0.2
 
 NO_TORCH = Problem(
     code="no_torch",
@@ -54,6 +57,7 @@ class LearnerProcess:
         self._proposals: queue.SimpleQueue[Proposal] = queue.SimpleQueue()
         self._started = False
         self._paused_pid: int | None = None
+        self._paced_s = self._used_s = self._overdrawn_s = 0.0
         self._child = Child(
             "placerd.daemon.learner_main",
             settings=secrets.randbits(32),
@@ -77,16 +81,26 @@ class LearnerProcess:
         self.problem = None
         return self._proposals.get()
 
-    def set_paused(self, paused: bool) -> None:
-        """By signal, which also stops it in the middle of an import or an update."""
-        pid = self._child.pid
-        if pid is not None and paused != (pid == self._paused_pid):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
-            self._paused_pid = pid if paused else None
+    def pace(self, now_s: float, cpu_ratio: float) -> None:
+        """Hold it to that much of one core on average, by the CPU time that it really got."""
+        elapsed_s, self._paced_s = now_s - self._paced_s, now_s
+        if (pid := self._child.pid) is None:
+            return
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            times = psutil.Process(pid).cpu_times()
+            before_s, self._used_s = self._used_s, times.user + times.system
+            overdrawn_s = self._overdrawn_s + self._used_s - before_s - cpu_ratio * elapsed_s
+            self._overdrawn_s = max(0.0, overdrawn_s) if cpu_ratio < 1 else 0.0
+            self._set_paused(pid, paused=not cpu_ratio or self._overdrawn_s > 0)
 
     def close(self) -> None:
         self._child.stop()
+
+    def _set_paused(self, pid: int, *, paused: bool) -> None:
+        """By signal, which also stops it in the middle of an import or an update."""
+        if paused != (pid == self._paused_pid):
+            os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
+            self._paused_pid = pid if paused else None
 
     def _note_exit(self, status: int) -> None:
         self.problem = Problem(
@@ -128,7 +142,9 @@ class LearningPolicy:
 
     def decide(self, observation: Observation, planner: Planner) -> Plan:
         plan = self._policy.decide(observation, planner)
-        self._learner.set_paused(_is_hot(observation.nodes[observation.head].board))
+        self._learner.pace(
+            observation.time_s, _learner_cpu_ratio(observation.nodes[observation.head].board)
+        )
         if self._unsaved and observation.time_s - self._saved_s >= SAVE_INTERVAL_S:
             self._saved_s = observation.time_s
             self._try_to_save()
@@ -136,22 +152,23 @@ class LearningPolicy:
 
     def save(self) -> Path:
         with self._saving:
-            champion = self._policy.champion
+            proven = self._policy.proven
             try:
-                write_checkpoint(champion, self._path)
+                write_checkpoint(proven, self._path)
             except OSError as error:
                 raise PlacerdError(f"cannot write {self._path}: {error.strerror}") from error
-            self._saved, self._save_problem = champion, None
+            self._saved, self._save_problem = proven, None
         return self._path
 
     def close(self) -> None:
-        if self._unsaved or not os.access(self._path, os.F_OK):
+        # A mere copy of the starting weights would hide those of the next release.
+        if self._unsaved:
             self._try_to_save()
         self._learner.close()
 
     @property
     def _unsaved(self) -> bool:
-        return self._policy.champion is not self._saved
+        return self._policy.proven is not self._saved
 
     def _try_to_save(self) -> None:
         try:
@@ -162,11 +179,12 @@ class LearningPolicy:
             self._save_problem = Problem(code="checkpoint_not_saved", message=message)
 
 
-def _is_hot(board: BoardState) -> bool:
-    temperature_c = board.reading.temperature_c
-    if board.verdict.reason == "heat":
-        return True
-    return temperature_c is not None and temperature_c > board.temperature_limit_c - HOT_WITHIN_C
+def _learner_cpu_ratio(board: BoardState) -> float:
+    temperature_c, verdict = board.reading.temperature_c, board.verdict
+    headroom_c = math.inf if temperature_c is None else board.temperature_limit_c - temperature_c
+    if verdict.shedding or headroom_c < 0:
+        return 0.0
+    return WARM_CPU_RATIO if verdict.reason or headroom_c < WARM_WITHIN_C else 1.0
 
 
 def _resume(own: Path, start: Checkpoint) -> tuple[Checkpoint, tuple[Problem, ...]]:

@@ -89,6 +89,7 @@ def test_weights_that_won_by_passing_luck_are_rolled_back(untrained):
         if policy.champion is untrained:
             sagging.fps(policy, 1)
     assert encode(policy.champion) == learner.proposal
+    assert policy.proven is untrained
 
     Service(sagging=False).fps(policy, 2 * SHORTEST_TRIAL_STEPS)
 

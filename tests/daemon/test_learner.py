@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import itertools
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,11 @@ from msgspec.structs import replace
 
 from placerd.agents.checkpoint import SHIPPED_WEIGHTS, Checkpoint, encode
 from placerd.agents.online import SHORTEST_WAIT_STEPS
+from placerd.agents.trial import Trial
+from placerd.core.board import Verdict
 from placerd.core.errors import PlacerdError
 from placerd.core.planner import Planner
-from placerd.daemon.learner import CHECKPOINT_NAME, LearningPolicy
+from placerd.daemon.learner import CHECKPOINT_NAME, WARM_CPU_RATIO, LearningPolicy
 from placerd.pipeline import Client
 from placerd.simulation.cluster import SimulatedCluster
 from placerd.simulation.held_out import unmodelled_scenarios
@@ -69,13 +72,34 @@ def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_poli
     learner = wait_for(learner_process)
     wait_for(lambda: learner.nice() == 19)
 
-    head.decide(make_observation([make_node(temperature_c=74.0)]))
+    head.decide(make_observation([make_node(temperature_c=76.0)]))
     wait_for(lambda: learner.status() == psutil.STATUS_STOPPED)
     head.decide(make_observation([make_node(temperature_c=60.0)]))
     wait_for(lambda: learner.status() != psutil.STATUS_STOPPED)
     head.policy.close()
 
     assert not learner.is_running()
+
+
+@pytest.mark.timeout(600)
+def test_a_head_at_its_limit_learns_on_a_ration_of_cpu_time(head):
+    head.run(SHORTEST_WAIT_STEPS + 5)
+    learner = wait_for(learner_process)
+    wait_for(lambda: learner.nice() == 19)
+    with contextlib.suppress(psutil.AccessDenied):
+        learner.nice(0)
+    capped = make_node(temperature_c=74.5, verdict=Verdict(ceiling_ratio=0.8, reason="heat"))
+
+    def period(time_s):
+        head.decide(make_observation([capped], time_s=time_s))
+
+    # While the head's time stands still, the ration does not grow.
+    wait_for(lambda: period(200.0) or learner.status() == psutil.STATUS_STOPPED, timeout_s=100)
+    rationed_s = time.monotonic()
+    wait_for(
+        lambda: period(200 + (time.monotonic() - rationed_s) / WARM_CPU_RATIO) or head.policy.loss,
+        timeout_s=400,
+    )
 
 
 @pytest.mark.timeout(600)
@@ -115,6 +139,31 @@ def test_new_weights_are_saved_once_then_at_the_end_and_resumed(tmp_path, monkey
     assert (from_another.read_bytes(), saved.read_bytes()) == (SHIPPED_WEIGHTS.read_bytes(), second)
 
 
+def test_a_head_that_learned_nothing_saves_nothing(head, tmp_path):
+    head.run(5)
+    head.policy.close()
+
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_weights_reach_the_disk_only_once_they_cannot_be_rolled_back(head, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trial, "gain", 0.1)
+    online, saved = head.policy._policy, tmp_path / CHECKPOINT_NAME
+    lucky, good = (Checkpoint.untrained(np.random.default_rng(seed)) for seed in (1, 2))
+    shipped = online.champion
+
+    online._end_trial(lucky, won=True)
+    head.run(2)
+    online._end_trial(shipped, won=True)
+    head.run(2)
+    assert not saved.exists()
+
+    online._end_trial(good, won=True)
+    online._end_trial(shipped, won=False)
+    head.run(2)
+    assert saved.read_bytes() == encode(good)
+
+
 def test_a_checkpoint_that_cannot_be_written_is_an_error_that_names_it(tmp_path):
     (tmp_path / "state").write_text("a file, where a folder should be")
 
@@ -144,7 +193,7 @@ def test_without_torch_it_says_so_and_still_decides(tmp_path, monkeypatch):
 
 
 @pytest.mark.timeout(300)
-def test_a_real_daemon_gathers_a_lesson_and_saves_on_request_and_on_sigterm(tmp_path):
+def test_a_real_daemon_gathers_a_lesson_and_saves_on_request(tmp_path):
     with Cluster() as cluster:
         daemon = cluster.node(
             "a",
@@ -158,7 +207,6 @@ def test_a_real_daemon_gathers_a_lesson_and_saves_on_request_and_on_sigterm(tmp_
                 if learner := learner_process(daemon.process.pid):
                     break
         saved = Path(daemon.command("save_checkpoint")["path"])
-        saved.unlink()
 
         assert daemon.status()["policy"] == "dqn"
         assert daemon.stop() == 0
