@@ -40,8 +40,13 @@ class LinkEstimate:
         self._log_rate += error if error < -LINK_JUMP else gain * error
         self.round_trip_s += gain * (link.round_trip_ms / 1000 - self.round_trip_s)
 
+    @property
+    def spread(self) -> float:
+        """How far the log of the rate has lately been from the estimate."""
+        return math.sqrt(self._variance.value)
+
     def bytes_per_s(self, caution: float = 0.0) -> float:
-        return math.exp(self._log_rate - caution * math.sqrt(self._variance.value))
+        return math.exp(self._log_rate - caution * self.spread)
 
 
 def log_rate(link: Link) -> float:

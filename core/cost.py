@@ -67,6 +67,11 @@ class CostModel:
         self.encode_s, self.decode_s = calibration.transfers.cpu_s()
         self.elapsed_s = np.array([node.timing.elapsed_s(calibration.blocks) for node in learned])
         self.codec_slowness = np.array([node.codec_slowness.value for node in learned])
+        self.link_spreads = {
+            receiver: link.spread
+            for (sender, receiver), link in calibration.links.items()
+            if sender == observation.head
+        }
         self.byte_s, self.flight_s = _link_tables(self.names, links, link_caution)
 
     def price(self, routes: RouteSet) -> Floats:

@@ -20,6 +20,8 @@ MOST_CANDIDATES = 15
 RECLOCK_COST = 0.002
 RESHARE_COST = 0.012
 REROUTE_COST = 0.006
+# Enough that a plan gives way to its twin with a standby route at home.
+UNHEDGED_COST = RESHARE_COST + REROUTE_COST + 0.005
 # A route over several peers has many sessions to build, and counts on links that are only guessed.
 CHAIN_COST = 0.05
 # A clock that is too hot, and held down only by the guard, overshoots each time the guard lets go.
@@ -91,8 +93,10 @@ class Decision:
     ) -> None:
         for proposal in proposals:
             if proposal.mix:
-                plan = Plan(routes, self._clocks(proposal.levels)) if routes else None
-                self._consider(proposal, plan)
+                if routes:
+                    self._consider(proposal, Plan(routes, self._clocks(proposal.levels)))
+                else:
+                    self._consider(proposal._replace(mix=self.proposer.hedged(proposal.mix)))
 
     def _consider(self, proposal: Proposal, plan: Plan | None = None) -> None:
         """Add a candidate, unless an earlier one is the same."""
@@ -140,6 +144,8 @@ class Decision:
         incumbent = self._incumbent
         # A plan that leaves clocks as found gives way to its twin that sets them.
         cost = 0.0 if len(plan.clocks) >= self._settable_nodes else 2 * RECLOCK_COST
+        if self.proposer.hedged(mix) != mix:
+            cost += UNHEDGED_COST
         if plan.clocks != incumbent.clocks:
             cost += RECLOCK_COST
         if mix != self._incumbent_mix:

@@ -17,6 +17,8 @@ SHORT_HORIZON_S = 2.0
 ROOMY = 1.3
 # In a larger cluster, only the nodes that are nearest their limits are slowed one at a time.
 NODES_SLOWED_ALONE = 2
+# Cables stay well under this, and Wi-Fi that drops out is above it.
+UNSTEADY_SPREAD = 0.15
 
 
 class Proposal(NamedTuple):
@@ -36,6 +38,10 @@ class Proposer:
         if demand.one_at_a_time and self._goal.objective == "throughput":
             self._rate_fps = min(demand.offered_fps, 1.0)
         self._thrifty = self._goal.objective == "energy" and math.isfinite(self._rate_fps)
+        # Where latency counts, the head alone may be the slow way.
+        timed = self._goal.objective == "latency" or self._goal.max_latency_ms is not None
+        spreads = {} if timed else model.link_spreads
+        self._hedged_peers = {peer for peer, spread in spreads.items() if spread > UNSTEADY_SPREAD}
         self.conditions = self._within(model.allowed_heat)
 
     def searched(self, current: Mix) -> Iterator[Proposal]:
@@ -78,6 +84,13 @@ class Proposer:
     def clocked(self, origin: str, mix: Mix) -> Proposal:
         """The mix at the clocks that suit the objective."""
         return Proposal(origin, mix, self._levels_for(mix, self._model.allowed_heat))
+
+    def hedged(self, mix: Mix) -> Mix:
+        """Over an unsteady link, keep a route on the head for frames to spill to when it fails."""
+        stages = (stage for number in mix for stage in self._search.routes[number])
+        if self._hedged_peers and any(stage.node in self._hedged_peers for stage in stages):
+            return self._search.with_standby(mix)
+        return mix
 
     def _searches(self, origin: str, among: Flags | None) -> Iterator[Proposal]:
         mix = self._search.best_mix(self.conditions, among)

@@ -30,6 +30,7 @@ LEAST_SHARE = 0.02
 LEAST_GAIN_PER_ROUTE = 0.015
 SIMPLIFYING_TRIES = 2
 SHARE_STEPS = 1000
+STANDBY_SHARE = 1 / SHARE_STEPS
 
 Mix = dict[int, float]
 """Shares by route number."""
@@ -170,6 +171,14 @@ class RouteSearch:
             return {}
         values, usage = self._programme(conditions, numbers)
         return {int(numbers[(values / usage.max(axis=0)).argmax()]): 1.0}
+
+    def with_standby(self, mix: Mix) -> Mix:
+        """The mix with a token share for the head alone, if that needs nothing built."""
+        if 0 in mix or not self.possible[0] or self.new_sessions[0]:
+            return mix
+        largest = max(mix, key=mix.__getitem__)
+        hedged = mix | {largest: round(mix[largest] - STANDBY_SHARE, 3), 0: STANDBY_SHARE}
+        return hedged if self._crowding(hedged) is None else mix
 
     def _judge(self, routes: RouteSet) -> tuple[Flags, Floats]:
         """Which routes could run, and how many sessions each would have to build."""

@@ -103,6 +103,28 @@ def test_a_noisy_link_does_not_make_the_cut_flap():
     assert changes <= 3
 
 
+@pytest.mark.parametrize(
+    ("objective", "jitter", "expected"),
+    [("throughput", 0.5, True), ("throughput", 0.0, False), ("latency", 0.5, False)],
+)
+def test_over_an_unsteady_link_frames_have_a_route_at_home_to_spill_to(objective, jitter, expected):
+    rng, periods = random.Random(0), Periods()
+    nodes = [make_node(ready_spans=((0, 4),)), make_node(slowness=0.01)]
+    # The inputs are dear to send, and after one block there is next to nothing.
+    profile = make_profile(sizes=(9_000_000, 10_000, 10_000, 10_000, 4_000))
+    for _ in range(20):
+        best = periods.run(
+            1,
+            nodes,
+            mbps=60 * rng.lognormvariate(0, jitter),
+            profile=profile,
+            goal=Goal(objective=objective),
+        )
+    at_home = sum(route.share for route in best.plan.routes if route.stages == HOME[0].stages)
+    assert (at_home > 0) == expected
+    assert at_home < 0.01
+
+
 def test_a_tenfold_fall_in_bandwidth_is_answered_at_once_and_undone_when_it_ends():
     periods = Periods()
     periods.run(20, mbps=60)
