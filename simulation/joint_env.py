@@ -1,6 +1,7 @@
 """A Gymnasium environment in which one action sets the cut and every node's clock."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from gymnasium import spaces
 from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
+from placerd.core.errors import PlacerdError
 from placerd.core.objectives import (
     DEFAULT_WEIGHTS,
     RewardWeights,
@@ -22,7 +24,7 @@ from placerd.core.objectives import (
     reward_terms,
 )
 from placerd.core.observation import NodeView, Objective, Observation
-from placerd.core.plan import Codec, Plan, Route
+from placerd.core.plan import MAX_NODES, Codec, Plan, Route
 from placerd.core.routes import usable_codecs
 from placerd.core.validation import fitting_route, routes_can_run
 from placerd.simulation.cluster import SimulatedCluster
@@ -61,12 +63,24 @@ class JointEnv(gymnasium.Env[Features, Action]):
         episode_steps: int = 240,
         scenario: Callable[[np.random.Generator], Scenario] | None = None,
         control_socket: Path | str | None = None,
+        render_mode: str | None = None,
     ) -> None:
+        """Nothing is rendered; `render_mode` is there because training scripts pass it."""
+        if objective is not None and objective not in OBJECTIVES:
+            raise PlacerdError(f"there is no objective {objective!r}; use {', '.join(OBJECTIVES)}")
+        if not 1 <= node_count <= MAX_NODES:
+            raise PlacerdError(f"node_count must be 1 to {MAX_NODES}, not {node_count}")
+        if episode_steps < 1:
+            raise PlacerdError(f"episode_steps must be at least 1, not {episode_steps}")
+        if not isinstance(weights, RewardWeights):
+            raise PlacerdError("weights must be a placerd.core.objectives.RewardWeights")
+        if objective and (scenario or control_socket):
+            raise PlacerdError("leave objective out: a scenario or a running cluster has its own")
         self._node_count = node_count
         self._weights = weights
         self._episode_steps = episode_steps
-        self._draw = scenario or (
-            lambda rng: training_scenario(rng, objective=objective, node_count=node_count)
+        self._draw = scenario or functools.partial(
+            training_scenario, objective=objective, node_count=node_count
         )
         self._live = LiveCluster(control_socket) if control_socket else None
         self._cluster: Cluster | None = None
@@ -83,7 +97,10 @@ class JointEnv(gymnasium.Env[Features, Action]):
         rng = self.np_random
         self._cluster = self._live or SimulatedCluster(self._draw(rng), int(rng.integers(2**32)))
         self._steps = 0
-        return _features(self._cluster.observe(), self._node_count), {}
+        observation = self._cluster.observe()
+        if (found := len(observation.nodes)) > self._node_count:
+            raise PlacerdError(f"the cluster has {found} nodes; pass node_count={found}")
+        return _features(observation, self._node_count), {}
 
     def step(self, action: Action) -> tuple[Features, float, bool, bool, dict[str, Any]]:
         if self._cluster is None:

@@ -25,6 +25,10 @@ class Device(Struct, frozen=True, kw_only=True):
     """As a multiple of the machine on which the model was profiled."""
     memory_bytes: int = PLENTY_OF_BYTES
 
+    def __post_init__(self) -> None:
+        if not 0 < self.speed < math.inf:
+            raise PlacerdError(f"a device's speed must be above zero, not {self.speed}")
+
 
 class PlacementEnv(gymnasium.Env[Features, np.int64]):
     """Frames enter at device 0, and a block never goes to an earlier device than the last did.
@@ -42,7 +46,15 @@ class PlacementEnv(gymnasium.Env[Features, np.int64]):
         *,
         devices: Sequence[Device] = (Device(), Device()),
         bandwidth_range_mbps: tuple[float, float] = (1.0, 1000.0),
+        render_mode: str | None = None,
     ) -> None:
+        """Nothing is rendered; `render_mode` is there because training scripts pass it."""
+        if not isinstance(source, ModelProfile | SplitTable):
+            raise PlacerdError(
+                "the source must be a ModelProfile, or one model's table: read_table(path)[name]"
+            )
+        if not 0 < bandwidth_range_mbps[0] <= bandwidth_range_mbps[1] < math.inf:
+            raise PlacerdError("bandwidth_range_mbps must be (lowest, highest), both above zero")
         self._table = source if isinstance(source, SplitTable) else None
         self._profile = source.profile() if isinstance(source, SplitTable) else source
         if not 1 <= len(devices) <= MAX_NODES:
@@ -53,6 +65,7 @@ class PlacementEnv(gymnasium.Env[Features, np.int64]):
         self._bandwidth_range_mbps = bandwidth_range_mbps
         self._bandwidth_mbps = bandwidth_range_mbps[0]
         self._placed: list[int] = []
+        self._running = False
         if not self.action_masks().any():
             raise PlacerdError(f"{self._profile.name} does not fit in these devices' memory")
         self.action_space = gymnasium.spaces.Discrete(len(devices))
@@ -63,16 +76,25 @@ class PlacementEnv(gymnasium.Env[Features, np.int64]):
     ) -> tuple[Features, dict[str, Any]]:
         """`options` may fix the episode's `bandwidth_mbps`."""
         super().reset(seed=seed)
-        self._bandwidth_mbps = (options or {}).get("bandwidth_mbps") or self._draw_bandwidth_mbps()
-        self._placed = []
+        mbps = (options or {}).get("bandwidth_mbps")
+        if mbps is not None and not 0 < mbps < math.inf:
+            raise PlacerdError(f"bandwidth_mbps must be above zero, not {mbps}")
+        self._bandwidth_mbps = mbps or self._draw_bandwidth_mbps()
+        self._placed, self._running = [], True
         return self._features(), self._info()
 
     def step(self, action: np.int64) -> tuple[Features, float, bool, bool, dict[str, Any]]:
+        if not self._running:
+            raise gymnasium.error.ResetNeeded("call reset before step, and after each episode")
+        if not 0 <= action < len(self._devices):
+            raise gymnasium.error.InvalidAction(f"{action} is not in {self.action_space}")
         if not self.action_masks()[action]:
+            self._running = False
             return self._features(), 0.0, True, False, self._info()
         self._placed.append(int(action))
         if len(self._placed) < self._profile.block_count:
             return self._features(), 0.0, False, False, self._info()
+        self._running = False
         fps = self._table_fps(self._table) if self._table else self._predicted_fps()
         reward = fps * reference_ms(self._profile) / 1000
         return self._features(), reward, True, False, self._info() | {"fps": fps}
@@ -165,3 +187,8 @@ class PlacementEnv(gymnasium.Env[Features, np.int64]):
 
     def _info(self) -> dict[str, Any]:
         return {"action_mask": self.action_masks(), "bandwidth_mbps": self._bandwidth_mbps}
+
+
+gymnasium.register(
+    "placerd/Placement-v0", entry_point="placerd.simulation.placement_env:PlacementEnv"
+)

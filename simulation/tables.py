@@ -135,8 +135,9 @@ class SplitTable:
         return min(max(covariance / variance, 0.0), 1.0) if variance else 1.0
 
 
-def read_table(path: Path, batch_size: int = BATCH_SIZE) -> dict[str, SplitTable]:
+def read_table(path: Path | str, batch_size: int = BATCH_SIZE) -> dict[str, SplitTable]:
     """Each model's rows, by its name. Names that differ only in case are one model."""
+    path = Path(path)
     names: dict[str, str] = {}
     by_model = defaultdict(list)
     for row in read_rows(path, numbers=_COLUMNS.values(), texts=("model_name",)):

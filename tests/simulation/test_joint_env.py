@@ -1,7 +1,11 @@
+import pickle
+
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+from placerd.core.errors import PlacerdError
 from placerd.core.objectives import RewardWeights
 from placerd.core.validation import check_plan
 from placerd.simulation.cluster import SimulatedCluster
@@ -45,3 +49,25 @@ def test_every_action_is_a_valid_plan():
             plan = plan_for(actions.sample(), cluster.observe())
             check_plan(plan, cluster.observe())
             cluster.step(plan)
+
+
+def test_it_can_be_made_by_name_and_sent_to_another_process():
+    env = gymnasium.make("placerd/Joint-v0", objective="energy", render_mode=None).unwrapped
+    copy = pickle.loads(pickle.dumps(env))
+    assert np.array_equal(copy.reset(seed=1)[0], env.reset(seed=1)[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"objective": "speed"}, "no objective 'speed'"),
+        ({"node_count": 0}, "1 to 8"),
+        ({"episode_steps": 0}, "at least 1"),
+        ({"weights": {"heat": 1}}, "RewardWeights"),
+        ({"objective": "energy", "scenario": lambda _: pis()}, "has its own"),
+        ({"node_count": 1, "scenario": lambda _: pis()}, "pass node_count=2"),
+    ],
+)
+def test_settings_that_would_be_misread_are_refused(settings, message):
+    with pytest.raises(PlacerdError, match=message):
+        JointEnv(**settings).reset()

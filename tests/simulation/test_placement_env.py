@@ -1,3 +1,4 @@
+import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env
 
@@ -10,7 +11,7 @@ from tests.support.split_tables import true_fps, write_table
 
 @pytest.fixture
 def table(tmp_path):
-    return read_table(write_table(tmp_path / "t.csv", bandwidths=(5, 900)))["net"]
+    return read_table(str(write_table(tmp_path / "t.csv", bandwidths=(5, 900))))["net"]
 
 
 def play(env, actions, mbps):
@@ -56,3 +57,32 @@ def test_the_mask_forbids_going_back_overfilling_and_dead_ends():
 def test_a_model_that_cannot_fit_is_refused():
     with pytest.raises(PlacerdError, match="does not fit"):
         PlacementEnv(make_profile(), devices=[Device(memory_bytes=15 * MB)] * 2)
+
+
+def test_it_can_be_made_by_name(table):
+    env = gymnasium.make("placerd/Placement-v0", source=table, render_mode=None)
+    assert env.reset(seed=0)[1]["action_mask"].tolist() == [True, False]
+
+
+def test_a_step_needs_a_running_episode_and_a_device_that_exists():
+    env = PlacementEnv(make_profile())
+    env.reset()
+    with pytest.raises(gymnasium.error.InvalidAction):
+        env.step(-1)
+    play(env, (1, 0), 10)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: PlacementEnv("model.onnx"), "must be a ModelProfile"),
+        (lambda: Device(speed=0), "speed"),
+        (lambda: PlacementEnv(make_profile(), bandwidth_range_mbps=(10, 1)), "lowest, highest"),
+        (lambda: PlacementEnv(make_profile()).reset(options={"bandwidth_mbps": 0}), "above zero"),
+    ],
+)
+def test_a_mistake_is_named(mistake, message):
+    with pytest.raises(PlacerdError, match=message):
+        mistake()
