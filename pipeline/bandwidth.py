@@ -15,6 +15,8 @@ ENOUGH_BYTES = 256 << 10
 BURST_S = 0.002
 # A link too fast to be timed after that is timed from this far into a message.
 BURST_BYTES = 64 << 10
+# Where nearly all messages are too quick to time, the few others met a stall, not the link's limit.
+LEAST_TIMED_SHARE = 0.1
 # Data that lay unread for this long means that the reader stalled, not the link.
 STALL_S = 0.1
 
@@ -45,9 +47,10 @@ def arrivals(connection: socket.socket) -> Arrivals:
 class _Sample(NamedTuple):
     end_s: float
     size_bytes: int
-    elapsed_s: float
-    in_burst: bool
-    waited_bytes: int
+    elapsed_s: float = 0.0
+    timed: bool = False
+    """Within a wait, and after its burst."""
+    waited_bytes: int = 0
     """What had come before it, in the same wait."""
 
 
@@ -75,6 +78,7 @@ class Meter:
         new_bytes = arrived.total_bytes - self._last_bytes
         # Bytes that completed nothing are part of a TLS record, of which the reader sees nothing.
         waiting = mid_message or (not completed and (new_bytes > 0 or self._waiting))
+        sample = _Sample(now_s, new_bytes)
         if not self._waiting:
             self._wait_began_s, self._wait_began_bytes = now_s, arrived.total_bytes
         elif waiting:
@@ -83,14 +87,15 @@ class Meter:
                 # The kernel counts in ticks of some milliseconds, so trust it only so far.
                 elapsed_s = max(elapsed_s - arrived.quiet_s, BURST_S)
             waited_bytes = self._last_bytes - self._wait_began_bytes
-            self._samples.append(_Sample(now_s, new_bytes, elapsed_s, self.in_burst, waited_bytes))
-            self._forget(now_s)
+            sample = _Sample(now_s, new_bytes, elapsed_s, not self.in_burst, waited_bytes)
+        self._samples.append(sample)
+        self._forget(now_s)
         self._last_s, self._last_bytes, self._waiting = now_s, arrived.total_bytes, waiting
 
     def bytes_per_s(self, now_s: float) -> float | None:
         self._forget(now_s)
-        size_bytes, elapsed_s = _total(sample for sample in self._samples if not sample.in_burst)
-        if size_bytes and elapsed_s >= ENOUGH_S:
+        size_bytes, elapsed_s = _total(sample for sample in self._samples if sample.timed)
+        if elapsed_s >= ENOUGH_S and size_bytes > LEAST_TIMED_SHARE * _total(self._samples)[0]:
             return size_bytes / elapsed_s
         size_bytes, elapsed_s = _total(s for s in self._samples if s.waited_bytes >= BURST_BYTES)
         return size_bytes / elapsed_s if elapsed_s and size_bytes >= ENOUGH_BYTES else None

@@ -57,6 +57,22 @@ def test_a_busy_reader_of_small_messages_does_not_make_a_fast_link_look_slow():
     assert path.rate == pytest.approx(40e6, rel=0.01)
 
 
+def test_one_stalled_message_among_many_quick_ones_is_not_the_link():
+    path = Path()
+    for _ in range(100):
+        path.carry(50_000, 40e6)
+    path.carry(10_000, 250_000)
+    assert path.rate is None
+
+
+def test_time_that_data_lay_unread_is_not_the_links():
+    meter = Meter()
+    reads = [(0.0, 1_000, 0.0), (0.01, 11_000, 0.0), (0.51, 61_000, 0.45)]
+    for now_s, total_bytes, quiet_s in reads:
+        meter.note(now_s, Arrivals(total_bytes, quiet_s), completed=0, mid_message=True)
+    assert meter.bytes_per_s(0.51) == pytest.approx(1e6)
+
+
 def test_the_meter_follows_a_tenfold_fall_within_a_second():
     path = Path()
     path.carry(3_000_000, 1e6)
