@@ -9,7 +9,7 @@ from placerd.pipeline.link_messages import Trail
 
 # One frame computing and one behind it keep the head's cores busy; more would only wait.
 HOME_BACKLOG_FRAMES = 2
-# A route that could not take its share is owed at most this many frames later.
+# A route that could not take its share is owed about this many frames later.
 MAX_CREDIT_FRAMES = 2.0
 # Beyond the frames that a route needs to keep its slowest part busy, for jitter.
 SPARE_FRAMES = 0.5
@@ -33,9 +33,16 @@ class Lane:
         self._overlap = float(len(stages))
         self._slowest_s = 0.0
 
+    def shares_peer(self, other: "Lane") -> bool:
+        return not set(self.peers).isdisjoint(other.peers)
+
+    def may_pass(self, other: "Lane") -> bool:
+        """Slower frames would take a link and a CPU from those that the plan wants there."""
+        return not self.shares_peer(other) or 0 < self._slowest_s <= other._slowest_s
+
     def window(self, lanes: Sequence["Lane"] = ()) -> int:
         """How many frames may be under way, while any of `lanes` has one in their way."""
-        rivals = (lane for lane in lanes if lane is not self and set(lane.peers) & set(self.peers))
+        rivals = (lane for lane in lanes if lane is not self and self.shares_peer(lane))
         held_up_s = max((lane._slowest_s for lane in rivals), default=0.0)
         behind = held_up_s / self._slowest_s if self._slowest_s else 0.0
         return min(math.ceil(self._overlap + behind + SPARE_FRAMES), 2 * len(self.stages) + 3)
@@ -64,24 +71,23 @@ class Lane:
 
 
 def choose(lanes: Sequence[Lane], home_backlog: int) -> Lane | None:
-    """The lane whose turn it is, or else the next one that has room.
-
-    Frames spill only onto other peers than those of the lanes that they pass. On the same ones
-    they would take the link and the CPU from the frames that the plan wants there.
-    """
+    """The lane whose turn it is, or else the next one that has room and may pass."""
     total = sum(lane.share for lane in lanes)
-    kept_peers: set[str] = set()
+    passed: list[Lane] = []
     for lane in sorted(lanes, key=lambda lane: -lane.credit - lane.share / total):
         full_here = lane.home_span and home_backlog >= HOME_BACKLOG_FRAMES
         full = full_here or (lane.peers and lane.frames >= lane.window(lanes))
-        if not full and kept_peers.isdisjoint(lane.peers):
+        if not full and all(map(lane.may_pass, passed)):
             _settle(lanes, lane, total)
             return lane
-        kept_peers.update(lane.peers)
+        passed.append(lane)
     return None
 
 
 def _settle(lanes: Sequence[Lane], chosen: Lane, total_share: float) -> None:
+    owed_most = [lane for lane in lanes if lane.credit >= MAX_CREDIT_FRAMES]
     for lane in lanes:
-        credit = lane.credit + lane.share / total_share - (lane is chosen)
-        lane.credit = min(max(credit, -MAX_CREDIT_FRAMES), MAX_CREDIT_FRAMES)
+        # Lanes to one peer stop earning together, which keeps their proportions.
+        if not any(lane is owed or lane.shares_peer(owed) for owed in owed_most):
+            lane.credit += lane.share / total_share
+    chosen.credit = max(chosen.credit - 1, -MAX_CREDIT_FRAMES)

@@ -2,7 +2,8 @@
 
 Frames are a fluid. Each node has a CPU, a thread for codecs and a network interface, and a route
 spends some seconds of each per frame. Routes fill in proportion to their shares until one of those
-is full; the routes that need it stop there, and the rest take what spills over.
+is full; the routes that need it stop there, and the rest take what spills over, unless
+they are slower and lead to the same peer.
 """
 
 import itertools
@@ -17,6 +18,8 @@ from placerd.core.plan import Codec, Route, Stage
 from placerd.simulation.models import Workload
 
 Resource = tuple[Literal["cpu", "codec", "interface"], str]
+Holds = dict[int, Resource | None]
+"""By route, what is full. None if it only has to keep its proportion to a route that is."""
 
 # Assumed, on a Pi 4: CPU time for TLS and TCP at each end, and for passing a frame along.
 NETWORK_S_PER_BYTE = 8e-9
@@ -61,6 +64,12 @@ class RouteCost(Struct, frozen=True, kw_only=True):
     """CPU time by node, without the stalls."""
     latency_s: float
     """With nothing ahead of it."""
+
+    def may_pass(self, other: "RouteCost") -> bool:
+        """The rule of the worker's lanes."""
+        peers, others = ({hop.receiver for hop in cost.hops[:-1]} for cost in (self, other))
+        quicker = max(self.limits_s.values()) <= max(other.limits_s.values())
+        return quicker or peers.isdisjoint(others)
 
 
 class RouteFlow(Struct, frozen=True):
@@ -148,7 +157,7 @@ class Costing:
 
 def solve(costs: Sequence[RouteCost], offered_fps: float, head: str) -> list[RouteFlow]:
     rates = [0.0] * len(costs)
-    held_by: dict[int, Resource] = {}
+    held_by: Holds = {}
     for _ in range(_SPILL_ROUNDS):
         _fill(costs, rates, held_by, offered_fps)
         if not _give_way(costs, rates) or len(held_by) == len(costs):
@@ -163,7 +172,7 @@ def solve(costs: Sequence[RouteCost], offered_fps: float, head: str) -> list[Rou
         if held_by.get(index) == head_cpu:
             # The worker keeps one frame waiting behind the one that the head computes.
             latency_s = cost.latency_s + 1 / home_fps
-        elif index in held_by:
+        elif held_by.get(index):
             latency_s = _full_latency_s(cost, fps)
         else:
             latency_s = min(cost.latency_s + _queueing_s(cost, used), _full_latency_s(cost, fps))
@@ -180,7 +189,7 @@ def _usage(costs: Sequence[RouteCost], rates: Sequence[float]) -> defaultdict[Re
 
 
 def _fill(
-    costs: Sequence[RouteCost], rates: list[float], held_by: dict[int, Resource], offered_fps: float
+    costs: Sequence[RouteCost], rates: list[float], held_by: Holds, offered_fps: float
 ) -> None:
     """Raise `rates` until the load is carried or every route is held back by something."""
     while with_room := [index for index in range(len(costs)) if index not in held_by]:
@@ -200,7 +209,12 @@ def _fill(
             rates[index] += added_fps * shares[index]
         if wanted_fps <= room_fps:
             return
-        held_by |= {index: tightest for index in with_room if tightest in costs[index].limits_s}
+        full = [index for index in with_room if tightest in costs[index].limits_s]
+        for index in with_room:
+            if index in full:
+                held_by[index] = tightest
+            elif not all(costs[index].may_pass(costs[other]) for other in full):
+                held_by[index] = None
 
 
 def _give_way(costs: Sequence[RouteCost], rates: list[float]) -> bool:

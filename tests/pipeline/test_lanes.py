@@ -90,3 +90,21 @@ def test_the_window_covers_the_wait_behind_another_routes_frame_on_the_same_peer
     cut = taught(lane(2), 25, 1, 25)
     assert cut.window([cut, taught(lane(0), 0, 50, 50)]) == 5
     assert cut.window([cut, taught(lane(0, peer="other"), 0, 50, 50)]) == 3
+
+
+def test_only_quicker_frames_pass_those_that_wait_for_the_head():
+    cut = taught(lane(2, share=0.9), 100, 10, 5)
+    quick, slow = (taught(lane(0, share=0.1), 0, link_ms, 10) for link_ms in (50, 500))
+    assert choose([cut, slow], HOME_BACKLOG_FRAMES) is None
+    assert choose([cut, quick], HOME_BACKLOG_FRAMES) is quick
+
+
+@pytest.mark.parametrize("room_every", [2, 3, 4, 10])
+def test_routes_to_one_peer_keep_their_proportions_however_many_frames_stay_at_home(room_every):
+    cut, whole, home = lanes = [lane(2, share=0.3), lane(0, share=0.2), lane(4, share=0.5)]
+    counts = Counter()
+    for turn in range(3000):
+        cut.frames = whole.frames = 100 if turn % room_every else 0
+        counts[choose(lanes, 0)] += 1
+    assert counts[home] >= 1500
+    assert counts[cut] / counts[whole] == pytest.approx(1.5, rel=0.05)
