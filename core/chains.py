@@ -26,7 +26,8 @@ class ChainFinder:
         """By node, start and end."""
         self._barred = np.where(self._possible_stages(), 0.0, np.inf)
         self._barred_opening = self._barred[0, 0].copy()
-        self._barred_opening[0] = np.inf if observation.goal.keep_input_local else 0.0
+        self._barred_opening[0] = 0.0
+        self._barred_opening[np.array(cuts) < observation.least_split] = np.inf
         if split is not None:
             self._barred_opening[np.array(cuts) != split] = np.inf
         usable = [usable_codecs(observation, cut) for cut in cuts]

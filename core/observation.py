@@ -124,3 +124,8 @@ class Observation(Struct, frozen=True, kw_only=True):
     pending: Plan | None = None
     """Chosen, but its stages are still being prepared."""
     pin: Pin = field(default_factory=Pin)
+
+    @property
+    def least_split(self) -> int:
+        """How many blocks the head must run itself."""
+        return self.profile.first_split_past_inputs if self.goal.keep_input_local else 0

@@ -40,6 +40,8 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     """Why the model cannot be cut, for example."""
     picture_size: tuple[int, int] | None = None
     """Width and height, if the model takes a picture."""
+    first_split_past_inputs: int = 1
+    """Before it, a skip connection or a later branch carries an input itself across the cut."""
 
     @property
     def block_count(self) -> int:

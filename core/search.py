@@ -195,7 +195,7 @@ class RouteSearch:
             faults += routes.count_stages(banned)
         if observation.goal.keep_input_local or self._split is not None:
             splits = routes.total(np.where(runs & (routes.node == 0), routes.end, 0.0))
-            faults += observation.goal.keep_input_local & (splits == 0)
+            faults += splits < observation.least_split
             if self._split is not None:
                 faults += splits != self._split
         return faults == 0, routes.total(runs) - routes.count_stages(self._ready)

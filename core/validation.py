@@ -104,8 +104,10 @@ def _opening(observation: Observation, split: int | None) -> tuple[Stage, ...] |
         stage = _longest_stage(observation.head, 0, observation)
     else:
         stage = Stage(observation.head, 0, split) if split else None
+    if (stage.end if stage else 0) < observation.least_split:
+        return None
     if stage is None:
-        return None if observation.goal.keep_input_local else ()
+        return ()
     return (stage,) if _can_hold(stage, observation) else None
 
 
@@ -129,8 +131,7 @@ def _check_split(split: int, observation: Observation) -> None:
     block_count = observation.profile.block_count
     if not 0 <= split <= block_count:
         raise PlanError(f"the split must be from 0 to {block_count}, not {split}")
-    if split == 0 and observation.goal.keep_input_local:
-        raise PlanError("split 0 sends the inputs away, which pipeline.keep_input_local forbids")
+    _check_inputs_stay(f"split {split}", split, observation)
     if split < block_count and len(observation.nodes) == 1:
         raise PlanError(f"split {split} needs a peer, and none is ready")
     if fitting_route(observation, split=split) is None:
@@ -156,12 +157,17 @@ def _check_route(route: Route, observation: Observation) -> None:
 
 
 def _check_allowed(route: Route, observation: Observation) -> None:
-    if observation.goal.keep_input_local and route.stages[0].node != observation.head:
-        raise PlanError(
-            f"route {route.label} sends the inputs away, which pipeline.keep_input_local forbids"
-        )
+    _check_inputs_stay(f"route {route.label}", route.split(observation.head), observation)
     for stage in route.stages:
         _check_stage(stage, observation)
+
+
+def _check_inputs_stay(label: str, split: int, observation: Observation) -> None:
+    if split < observation.least_split:
+        raise PlanError(
+            f"{label} sends an input away, which pipeline.keep_input_local forbids; "
+            f"the first split that does not is {observation.least_split}"
+        )
 
 
 def _check_stage(stage: Stage, observation: Observation) -> None:

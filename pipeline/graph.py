@@ -90,6 +90,12 @@ class ModelGraph:
         values = (self._values[name] for name in self.package.cuts[split])
         return tuple(TensorSpec(v.name, str(dtype_of(v.type)), shape_of(v.type)) for v in values)
 
+    @functools.cached_property
+    def first_split_past_inputs(self) -> int:
+        """The first cut that no input crosses, or else the model's end."""
+        inputs, *inner, _ = map(set, self.package.cuts)
+        return 1 + sum(not inputs.isdisjoint(crossing) for crossing in inner)
+
     def check_inputs(self, tensors: Tensors) -> None:
         if tensors.keys() != {spec.name for spec in self.inputs} or not all(
             tensors[spec.name].dtype == np.dtype(spec.dtype)

@@ -152,6 +152,7 @@ class _Bench:
             transfers=meter.transfers(),
             note=" ".join(self._notes(pieces)) or None,
             picture_size=picture.size if (picture := picture_input(graph)) else None,
+            first_split_past_inputs=graph.first_split_past_inputs,
         )
 
     def pieces(self) -> list[Span]:

@@ -84,7 +84,8 @@ class Router:
     def _is_allowed(self, route: Route) -> bool:
         """The planner keeps to these settings too, but a user's data must not depend on that."""
         orders = self._shop.orders
-        if orders.keep_input_local and route.stages[0].node != self._node:
+        sends_inputs = route.split(self._node) < self._engine.graph.first_split_past_inputs
+        if orders.keep_input_local and sends_inputs:
             return False
         codecs = CODECS_BY_PRECISION[orders.transfer_precision]
         return all(stage.codec in codecs for stage in route.stages if stage.node != self._node)

@@ -198,3 +198,11 @@ def test_foresight_plans_for_the_link_to_come():
 def test_a_plan_on_an_unknown_node_cannot_be_predicted():
     with pytest.raises(PlanError, match="no node 'z'"):
         planner_for(make_observation()).predict(Plan((Route.whole("z", 4),)))
+
+
+def test_inputs_that_must_stay_do_not_cross_a_later_cut_either():
+    nodes, goal = [make_node(), make_node(slowness=0.01)], Goal(keep_input_local=True)
+    plain = make_profile([10] * 4, [10_000] * 5)
+    for profile, split in ((plain, 1), (replace(plain, first_split_past_inputs=3), 3)):
+        shortlist = planner_for(make_observation(nodes, goal=goal, profile=profile)).shortlist()
+        assert min(route.split("a") for each in shortlist for route in each.plan.routes) == split

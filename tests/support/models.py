@@ -93,6 +93,16 @@ def tiny_necked(path, *, seed=0):
     return b.save(path, inputs, [floats("early", [1, 16, 1, 1]), floats("output", [1, 4, 16, 16])])
 
 
+def tiny_residual(path):
+    """`input` [1, 3, 32, 32] to `output`, in 4 blocks. The input itself crosses cuts 1 and 2."""
+    b, x = Builder(), "input"
+    for _ in range(2):
+        x = b.Relu(b.conv(x, 3, 3))
+    x = b.Relu(b.Add("input", b.conv(x, 3, 3)))
+    b.Relu(b.conv(x, 3, 3), name="output")
+    return b.save(path, [floats("input", [1, 3, 32, 32])], [floats("output")])
+
+
 def tiny_transformer(path, *, seed=0, layers=2, width=32):
     """int64 `tokens` (below 50) and `mask`, both [batch, sequence], to `output`."""
     b = Builder(seed)
