@@ -23,13 +23,14 @@ class Rollout:
     def with_promised_room(
         self, nodes: Mapping[str, NodeView], profile: ModelProfile
     ) -> dict[str, NodeView]:
-        """Free memory dips while a node builds a stage, which is no reason to give that up."""
-        views = dict(nodes)
-        if plan := self.pending:
-            for node in plan.nodes & nodes.keys():
-                needed_bytes = profile.stages_bytes(plan.spans_on(node))
-                budget_bytes = max(needed_bytes, nodes[node].memory_budget_bytes)
-                views[node] = replace(nodes[node], memory_budget_bytes=budget_bytes)
+        """Stages that are built, or being built, have had their room, whatever is free now."""
+        views = {}
+        for node, view in nodes.items():
+            running = self.active.spans_on(node) if self.active else ()
+            built_bytes = profile.stages_bytes(set(running) & set(view.ready_spans))
+            coming_bytes = profile.stages_bytes(self.pending.spans_on(node) if self.pending else ())
+            budget_bytes = max(view.memory_budget_bytes, built_bytes, coming_bytes)
+            views[node] = replace(view, memory_budget_bytes=budget_bytes)
         return views
 
     def advance(self, nodes: Mapping[str, NodeView], profile: ModelProfile) -> None:

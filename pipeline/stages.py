@@ -10,7 +10,7 @@ import onnxruntime
 
 from placerd.core.plan import Span
 from placerd.pipeline.codecs import Tensors
-from placerd.pipeline.graph import ModelGraph
+from placerd.pipeline.graph import WEIGHT_COPIES, ModelGraph
 from placerd.pipeline.graph_walk import ModelError
 from placerd.pipeline.memory import available_bytes
 from placerd.pipeline.providers import CPU_ONLY, open_session, usable_providers
@@ -36,7 +36,8 @@ class StageSession:
         self._inputs = [value.name for value in model.graph.input]
         self._made = [value.name for value in model.graph.output]
         self._crossing = graph.package.cuts[span[1]]
-        self.memory_bytes = graph.memory_bytes(span)
+        self.held_bytes = graph.memory_bytes(span) // WEIGHT_COPIES
+        """What dropping it frees, which is less than building it took."""
         try:
             self._session = open_session(
                 model.SerializeToString(),
@@ -95,15 +96,15 @@ class StageCache:
 
     @property
     def session_bytes(self) -> int:
-        """An estimate, on the same terms as a profile's `memory_bytes`."""
+        """An estimate of what the sessions hold."""
         with self._lock:
-            return sum(stage.memory_bytes for stage in self._stages.values())
+            return sum(stage.held_bytes for stage in self._stages.values())
 
     @property
     def droppable_bytes(self) -> int:
         """The part of `session_bytes` that no plan needs."""
         with self._lock:
-            return sum(s.memory_bytes for s in self._stages.values() if s.span not in self._kept)
+            return sum(s.held_bytes for s in self._stages.values() if s.span not in self._kept)
 
     def get(self, span: Span) -> StageSession:
         """The stage, built now if need be."""
@@ -135,7 +136,7 @@ class StageCache:
         with self._lock:
             spares = [span for span in self._stages if span not in self._kept]
             dropped = []
-            while sum(self._stages[span].memory_bytes for span in spares) > limit_bytes:
+            while sum(self._graph.memory_bytes(span) for span in spares) > limit_bytes:
                 dropped.append(self._stages.pop(spares.pop(0)))
         if dropped:
             dropped.clear()

@@ -1,3 +1,5 @@
+import pytest
+
 from placerd.core.plan import Plan, Route
 from placerd.daemon.rollout import Rollout
 from tests.support.observations import MB, make_node, make_profile
@@ -44,3 +46,12 @@ def test_frames_fail_without_a_route_but_wait_for_one_that_is_being_built():
     rollout.propose(NEW)
     rollout.advance(nodes, PROFILE)
     assert rollout.routes is None
+
+
+@pytest.mark.parametrize(("ready", "needs_room"), [(((2, 4),), False), ((), True)])
+def test_a_running_stage_needs_no_free_memory_unless_it_must_be_built_again(ready, needs_room):
+    rollout = switching(on_b=((2, 4),))
+    rollout.pending = None
+    nodes = {"b": make_node(ready_spans=ready, memory_budget_bytes=MB)}
+    budget_bytes = rollout.with_promised_room(nodes, PROFILE)["b"].memory_budget_bytes
+    assert budget_bytes == (MB if needs_room else PROFILE.memory_bytes(2, 4))
