@@ -14,6 +14,12 @@ Shape = tuple[int | None, ...]
 USUAL_PICTURE_SIZE = 224
 USUAL_SEQUENCE_LENGTH = 64
 
+# ONNX Runtime's own operators that yield one tensor, of their first input's type.
+_TYPE_KEEPING = {
+    *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding", "GroupNorm"),
+    *("FusedConv", "FusedGemm", "FusedMatMul", "MatMulNBits", "DynamicQuantizeMatMul"),
+    *("Attention", "MultiHeadAttention", "SkipLayerNormalization"),
+}
 _SENDABLE = {
     code: dtype.name
     for code in TensorProto.DataType.values()
@@ -68,6 +74,7 @@ def infer_types(
             # Some exporters write an open size as -1.
             if dimension.HasField("dim_value") and dimension.dim_value <= 0:
                 dimension.Clear()
+    _stand_in_for_runtime_operators(bare)
     graph = shape_inference.infer_shapes(bare, data_prop=True).graph
     return {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
 
@@ -81,6 +88,18 @@ def _note_quantised_types(model: ModelProto) -> None:
             if zero_point in weights:
                 value = helper.make_tensor_value_info(node.output[0], weights[zero_point], None)
                 model.graph.value_info.append(value)
+
+
+def _stand_in_for_runtime_operators(model: ModelProto) -> None:
+    """To ONNX, a Reshape to an unknown shape says as much as is known of them: the type."""
+    unknown = helper.make_tensor_value_info("placerd/unknown shape", TensorProto.INT64, None)
+    for node in model.graph.node:
+        known = node.domain == "com.microsoft" and node.op_type in _TYPE_KEEPING
+        if known and not any(node.output[1:]):
+            node.CopyFrom(
+                helper.make_node("Reshape", [node.input[0], unknown.name], node.output[:1])
+            )
+    model.graph.input.append(unknown)
 
 
 class Sizes:

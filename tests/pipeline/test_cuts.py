@@ -89,6 +89,16 @@ def test_a_neck_carries_skips_late_inputs_and_early_outputs_across_cuts(path):
     assert max(map(len, graph.package.cuts)) == 4
 
 
+def test_a_model_is_cut_after_operators_that_only_onnx_runtime_knows(path):
+    b, x = Builder(), "input"
+    for _ in range(3):
+        x = b.Gelu(b.dense(x, 16, 16), domain="com.microsoft")
+    b.dense(x, 16, 4, name="output")
+    b.save(path, [floats("input", [1, 16])], [floats("output", [1, 4])])
+    edit(path, lambda model: model.opset_import.append(helper.make_opsetid("com.microsoft", 1)))
+    assert check_every_split(path).block_count == 4
+
+
 def test_a_transformer_splits_at_any_batch_size_and_length(path):
     rng = np.random.default_rng(0)
     frames = [
