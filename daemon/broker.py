@@ -127,12 +127,14 @@ class Broker:
         self._subscriptions.append(topic)
         self._client.message_callback_add(topic, deliver)
 
-    def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
-        """Send news that is worthless when late, or drop it."""
+    def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> bool:
+        """Send news that is worthless when late, or drop it and return False."""
         with self._publishing:
             self._unsent = [each for each in self._unsent if _is_unsent(each)]
-            if self.connected and len(self._unsent) < MAX_UNSENT_NEWS:
-                self._unsent.append(self._client.publish(topic, payload, retain=retain))
+            if not self.connected or len(self._unsent) >= MAX_UNSENT_NEWS:
+                return False
+            self._unsent.append(self._client.publish(topic, payload, retain=retain))
+            return True
 
     def publish_reliably(self, topic: str, payload: bytes) -> None:
         self._client.publish(topic, payload, qos=1)

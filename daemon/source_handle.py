@@ -1,5 +1,6 @@
 """The control process's view of the built-in source. It passes the results on to MQTT."""
 
+import logging
 import threading
 
 import msgspec
@@ -20,6 +21,11 @@ from placerd.pipeline.source_messages import (
     SourceResult,
     SourceSettings,
 )
+
+log = logging.getLogger(__name__)
+
+BROKER_RETRY_S = 0.05
+_WAITING = Problem(code="source", message="source.uri waits until the broker takes its results.")
 
 
 def preprocessing_for(source: SourceConfig) -> Preprocessing:
@@ -52,6 +58,9 @@ class SourceHandle:
             max_overlap=source.max_overlap,
             preprocessing=preprocessing_for(source),
         )
+        self._read_once = not (source.loop or settings.is_live)
+        if broker is None:
+            log.warning("there is no mqtt.host, so the results of source.uri are not published")
         self.child = Child(
             "placerd.pipeline.source",
             settings=settings,
@@ -71,11 +80,18 @@ class SourceHandle:
     def _on_event(self, event: SourceEvent) -> None:
         match event:
             case SourceResult():
-                self.problems = ()
                 if self._broker:
-                    self._broker.publish(self._topic, msgspec.json.encode(event))
+                    self._publish(self._broker, msgspec.json.encode(event))
+                self.problems = ()
             case SourceDropped():
                 with self._counting:
                     self._dropped += event.frames
             case SourceFailed():
                 self.problems = (Problem(code="source", message=event.error),)
+
+    def _publish(self, broker: Broker, result: bytes) -> None:
+        """Files that are read only once must wait for the broker. The full channel stalls them."""
+        while not broker.publish(self._topic, result):
+            if not (self._read_once and self.child.rest(BROKER_RETRY_S)):
+                return
+            self.problems = (_WAITING,)

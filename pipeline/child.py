@@ -132,6 +132,10 @@ class Child:
             self.kill()
             self._thread.join(grace_s)
 
+    def rest(self, duration_s: float) -> bool:
+        """For a callback that has to wait. False, at once, if the child is being stopped."""
+        return not self._stopping.wait(duration_s)
+
     def _signal(self, number: int) -> None:
         with self._changed:
             if self._process:

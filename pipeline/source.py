@@ -25,7 +25,6 @@ from placerd.pipeline.source_frames import (
     Content,
     Frame,
     SourceError,
-    is_camera,
     is_picture_file,
     newest,
     paced,
@@ -61,7 +60,7 @@ class Source:
         self._send = send
         local = settings.uri.startswith("file://")
         self._uri = unquote(settings.uri.removeprefix("file://")) if local else settings.uri
-        self._live = "://" in self._uri or is_camera(self._uri)
+        self._live = settings.is_live
         self._numbers = itertools.count()
         self._results = 0
 

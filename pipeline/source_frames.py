@@ -48,10 +48,6 @@ class Frame:
     position_s: float | None = None
 
 
-def is_camera(uri: str) -> bool:
-    return uri.startswith(("/dev/video", "/dev/v4l/"))
-
-
 def shown(uri: str) -> str:
     """Fit for a log: cameras take their passwords before the host, in the path or in the query."""
     scheme, separator, rest = uri.partition("://")
@@ -141,9 +137,14 @@ def newest(frames: Iterable[T], on_drop: Callable[[], None]) -> Iterator[T]:
 def _find_pictures(folder: Path) -> Iterator[Path]:
     if not os.access(folder, os.R_OK | os.X_OK):
         raise SourceError(f"placerd's user may not read {folder}")
-    for parent, subfolders, names in os.walk(folder):
+    seen = set()
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
         # Thumbnails and resource forks, as macOS and Synology leave them.
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "@", "__MACOSX"))]
+        subfolders[:] = sorted(n for n in subfolders if not n.startswith((".", "@", "__MACOSX")))
         yield from filter(is_picture_file, (Path(parent, name) for name in names))
 
 

@@ -11,6 +11,10 @@ RESULT_VERSION = 1
 Triple = tuple[float, float, float]
 
 
+def is_camera(uri: str) -> bool:
+    return uri.removeprefix("file://").startswith(("/dev/video", "/dev/v4l/"))
+
+
 class SourceSettings(Struct, frozen=True, kw_only=True):
     """Fixed for the life of a source process. Most are the keys of the config's `source`."""
 
@@ -25,6 +29,10 @@ class SourceSettings(Struct, frozen=True, kw_only=True):
     max_overlap: float = 0.45
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     """As the worker has it, so that boxes can be mapped back onto the picture."""
+
+    @property
+    def is_live(self) -> bool:
+        return is_camera(self.uri) or ("://" in self.uri and not self.uri.startswith("file://"))
 
 
 class SourceOrders(Struct, frozen=True, kw_only=True):

@@ -14,9 +14,9 @@ from placerd.pipeline.source_frames import (
     Frame,
     SourceError,
     file_content,
-    is_camera,
     shown,
 )
+from placerd.pipeline.source_messages import is_camera
 
 # A camera that has gone away keeps its connection open and silent.
 TIMEOUT_S = 10.0

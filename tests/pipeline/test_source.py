@@ -88,6 +88,14 @@ def test_a_folder_is_read_once_in_natural_order_and_a_bad_picture_only_fails_its
     assert "not a picture" in results[1].error
 
 
+def test_links_to_folders_are_followed_but_not_in_circles(worker, tmp_path):
+    paint(tmp_path / "elsewhere" / "1.png", RED)
+    (tmp_path / "pictures").mkdir()
+    (tmp_path / "pictures" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "pictures")
+    assert [each.name for each in events_of(worker, tmp_path / "pictures")] == ["linked/1.png"]
+
+
 def test_a_finished_source_stays_alive_so_that_it_is_not_restarted(worker, tmp_path, capfd, caplog):
     caplog.set_level("INFO", "placerd")
     paint(tmp_path / "one.png", BLUE)

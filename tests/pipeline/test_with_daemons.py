@@ -1,6 +1,7 @@
 """The pipeline as a user meets it: behind real daemons and a real broker."""
 
 import itertools
+import signal
 
 import pytest
 from PIL import Image
@@ -10,8 +11,14 @@ from placerd.pipeline import Client, FrameError
 from placerd.pipeline.store import ModelStore
 from tests.support.boards import put
 from tests.support.broker import Listener
-from tests.support.cluster import Cluster
-from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
+from tests.support.cluster import Cluster, problem_codes
+from tests.support.models import (
+    assert_same_outputs,
+    random_frame,
+    tiny_cnn,
+    tiny_residual,
+    whole_model,
+)
 from tests.support.waiting import wait_for
 
 OTHER_MEMINFO_FIELDS = ("MemTotal", "MemFree", "Buffers", "Cached", "Shmem", "Active", "Inactive")
@@ -49,7 +56,7 @@ def test_a_model_too_big_for_one_node_runs_across_two_and_can_be_split_anew(tmp_
             head.wait_until(lambda _: ready_spans(head) == {"a": [[0, 5]], "b": [[5, 10]]})
             pids = [node.status()["worker_pid"] for node in (head, peer)]
             for node in (head, peer):
-                leave_room(node, 2.5 * layer_bytes)
+                leave_room(node, 4 * layer_bytes)
 
             answers = zip(client.stream(itertools.cycle(frames)), itertools.cycle(expected))
             for split in (6, 4, 5):
@@ -93,3 +100,31 @@ def test_a_folder_of_odd_pictures_gives_one_result_each_on_the_result_topic(tmp_
     assert list(results) == [*shapes, *damaged]
     assert all(results[name]["result"][0]["label"].startswith("Käfer") for name in shapes)
     assert all("picture" in results[name]["error"] for name in damaged)
+
+
+def test_a_folder_waits_for_a_broker_that_is_late(tmp_path):
+    for number in range(30):
+        Image.new("RGB", (8, 8)).save(tmp_path / f"{number}.png")
+    with Cluster() as cluster:
+        cluster.broker.stop()
+        pipeline = {"model": tiny_cnn(tmp_path / "tiny.onnx")}
+        head = cluster.node("a", pipeline=pipeline, source={"uri": str(tmp_path)})
+        head.wait_until(lambda status: "source" in problem_codes(status))
+        head.process.send_signal(signal.SIGSTOP)  # So that the listener is there first.
+        cluster.broker.start()
+        with Listener(cluster.broker) as mqtt:
+            head.process.send_signal(signal.SIGCONT)
+            topic = "placerd/default/a/result"
+            wait_for(lambda: len(mqtt.documents(topic)) >= 30, what="the results")
+            assert [result["frame"] for result in mqtt.documents(topic)] == list(range(30))
+
+
+def test_an_input_that_must_stay_is_not_sent_along_a_skip_connection(tmp_path):
+    pipeline = {"model": tiny_residual(tmp_path / "residual.onnx"), "keep_input_local": True}
+    with Cluster() as cluster:
+        head = cluster.node("a", pipeline=pipeline)
+        cluster.node("b")
+        head.wait_for_peers("b")
+        with pytest.raises(AssertionError, match="the first split that does not is 3"):
+            head.command("pin", split=2)
+        head.pin_split(3)
