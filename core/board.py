@@ -16,6 +16,9 @@ Clocks = dict[str, Khz]
 
 ThrottleReason = Literal["under_voltage", "frequency_capped", "throttled", "soft_temperature_limit"]
 
+# At such a load a low clock is not the governor's doing.
+NEVER_RESTS_ABOVE_RATIO = 0.9
+
 
 class FrequencyDomain(Struct, frozen=True, kw_only=True):
     """CPUs that share one clock: a cpufreq policy."""
@@ -109,7 +112,8 @@ class BoardState(Struct, frozen=True, kw_only=True):
     def working_clock_ratio(self) -> float:
         """A reading may catch the governor resting between frames, which run at the ceiling."""
         reading = self.reading
-        working_khz = reading.actual_khz if reading.throttled else reading.limit_khz
+        at_work = reading.throttled or reading.load_ratio > NEVER_RESTS_ABOVE_RATIO
+        working_khz = reading.actual_khz if at_work else reading.limit_khz
         return min(1.0, self.spec.clock_ratio(working_khz))
 
 
@@ -119,4 +123,4 @@ class ClockRequest(Struct, frozen=True, kw_only=True):
     clocks: Clocks
     """A domain left out gets its top level."""
     busy: bool
-    """Raise the floor to the level too, so that the cost model knows the clock."""
+    """Frames are coming, and a floor at the level would spare each the governor's ramp."""

@@ -54,12 +54,16 @@ class LiveLoad:
         busy_cpus = board.reading.load_ratio * cpu_count
         self._threads = max(self._threads, round(busy_cpus))
         busy_s = window_s * min(1.0, busy_cpus / self._threads)
-        frames = round(busy_s * board.working_clock_ratio / FRAME_S)
+        saturated = busy_s > SATURATED_ABOVE_RATIO * window_s
+        # Only a Pi says when it throttles, but under a thread that never rests the clock shows it.
+        actual_ratio = board.spec.clock_ratio(board.reading.actual_khz)
+        clock_ratio = actual_ratio if saturated else board.working_clock_ratio
+        frames = round(busy_s * clock_ratio / FRAME_S)
         return Traffic(
             window_s=window_s,
             offered_frames=frames,
             delivered_frames=frames,
-            blocked_s=window_s if busy_s > SATURATED_ABOVE_RATIO * window_s else 0.0,
+            blocked_s=window_s if saturated else 0.0,
             latency_s=busy_s,
             stages=(StageSample(node=NODE, start=0, end=1, frames=frames, compute_s=busy_s),),
         )
