@@ -148,6 +148,7 @@ class Head:
 
     def _decide(self, observation: Observation, *, paused: bool) -> None:
         started_s = time.perf_counter()
+        self.policy.pace_learning(observation)
         self._consult_planner(observation)
         # A plan without a route is not worth freezing: it would fail frames until the resume.
         if paused and not self.rollout.is_stranded:

@@ -142,13 +142,14 @@ class LearningPolicy:
 
     def decide(self, observation: Observation, planner: Planner) -> Plan:
         plan = self._policy.decide(observation, planner)
-        self._learner.pace(
-            observation.time_s, _learner_cpu_ratio(observation.nodes[observation.head].board)
-        )
         if self._unsaved and observation.time_s - self._saved_s >= SAVE_INTERVAL_S:
             self._saved_s = observation.time_s
             self._try_to_save()
         return plan
+
+    def pace(self, observation: Observation) -> None:
+        board = observation.nodes[observation.head].board
+        self._learner.pace(observation.time_s, _learner_cpu_ratio(board))
 
     def save(self) -> Path:
         with self._saving:

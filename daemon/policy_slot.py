@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from placerd.core.errors import PlacerdError
+from placerd.core.observation import Observation
 from placerd.daemon.config import AgentConfig, Config
 from placerd.daemon.policy_host import PolicyHost
 
@@ -12,6 +13,8 @@ from placerd.daemon.policy_host import PolicyHost
 class _Learning(Protocol):
     @property
     def loss(self) -> float | None: ...
+
+    def pace(self, observation: Observation) -> None: ...
 
     def save(self) -> Path: ...
 
@@ -40,6 +43,11 @@ class PolicySlot:
     def loss(self) -> float | None:
         policy = self.host.policy
         return policy.loss if isinstance(policy, _Learning) else None
+
+    def pace_learning(self, observation: Observation) -> None:
+        """Call each period, also when the policy is not asked: a lesson heats the board."""
+        if isinstance(policy := self.host.policy, _Learning):
+            policy.pace(observation)
 
     def save_checkpoint(self) -> Path:
         policy = self.host.policy

@@ -90,3 +90,12 @@ def test_a_prediction_that_raises_is_left_out_of_the_status(head, monkeypatch):
     break_planner(monkeypatch, "predict")
     assert plan_fields("a", head)["plan"].predicted is None
     assert codes(head) == ["planner_failed"]
+
+
+def test_a_paused_head_still_paces_its_learning(head, monkeypatch):
+    paced, settings = [], Settings(CONFIG)
+    monkeypatch.setattr(head.policy, "pace_learning", paced.append)
+    head.step(0, settings, PROFILE, {"a": COOL}, ())
+    settings.paused = True
+    head.step(1, settings, PROFILE, {"a": COOL}, ())
+    assert [observation.time_s for observation in paced] == [0, 1]

@@ -39,6 +39,7 @@ class Head:
         self._cluster, self._planner = SimulatedCluster(scenario, 0), Planner()
 
     def decide(self, observation):
+        self.policy.pace(observation)
         self._planner.observe(observation)
         return self.policy.decide(observation, self._planner)
 
@@ -212,3 +213,36 @@ def test_a_real_daemon_gathers_a_lesson_and_saves_on_request(tmp_path):
         assert daemon.stop() == 0
         assert saved.read_bytes() == SHIPPED_WEIGHTS.read_bytes()
         assert not learner.is_running()
+
+
+# Winning a trial takes minutes, so this daemon starts as if it had learned.
+HAS_LEARNED = """
+import math, numpy
+from placerd.agents.checkpoint import Checkpoint
+from placerd.daemon.learner import LearningPolicy
+
+def start(self, *arguments, plain=LearningPolicy.__init__):
+    plain(self, *arguments)
+    self._policy.champion = Checkpoint.untrained(numpy.random.default_rng(1))
+    self._saved_s = math.inf
+
+LearningPolicy.__init__ = start
+"""
+
+
+def test_a_real_daemon_saves_on_sigterm(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HAS_LEARNED)
+    with Cluster() as cluster:
+        daemon = cluster.node(
+            "a",
+            environment={"PYTHONPATH": str(tmp_path)},
+            node={"state_dir": tmp_path / "state"},
+            agent={"learn": True},
+            pipeline={"model": tiny_cnn(tmp_path / "model.onnx")},
+        )
+        daemon.wait_for_peers()
+        saved = tmp_path / "state" / CHECKPOINT_NAME
+        assert not saved.exists()
+
+        assert daemon.stop() == 0
+        assert saved.read_bytes() == encode(Checkpoint.untrained(np.random.default_rng(1)))
