@@ -86,9 +86,10 @@ fuzz: $(DEV) ## Many more random messages for the parsers
 
 ##@ Benchmarks, for a quiet machine
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
-.PHONY: bench-evaluate bench-learning bench-tables bench-fit
+.PHONY: bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
-bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals
+bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals, and the codecs
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.codec_quality --frames 50)
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.pipeline $(ARGS)
 
 bench-split: system-packages $(DEV) ## Only ResNet-18 on two nodes against one
@@ -114,6 +115,9 @@ bench-evaluate: $(DEV) ## Every policy, in simulation
 
 bench-learning: $(DEV) ## Learning on the device, in simulation
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.learning $(ARGS)
+
+bench-headroom: $(DEV) ## What knowing more than a daemon can would gain, in simulation
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.headroom
 
 bench-tables: $(DEV) ## The planner's splits against a measured table: TABLE=FILE
 	$(BIN)/python -m benchmarks.split_tables $(TABLE)

@@ -1,8 +1,6 @@
-"""How much is left to gain where the agent falls short, simulated.
+"""What players that know more than a daemon could gain where the agent falls short, simulated.
 
-    python -m benchmarks.bounds
-
-Each figure is a player that knows more than a daemon could, over the planner on the same runs.
+Each figure is over the planner at its default tuning, on the same runs. None is an upper bound.
 """
 
 import itertools
@@ -76,7 +74,7 @@ def report_best_clocks(scenario):
         for pair in pairs
     )
     best = max(merit(scenario, 0, pin=pin) for pin in pins)
-    report("the best clocks in hindsight, behind the guard", [best / merit(scenario, 0)])
+    report("the best constant clocks in hindsight, one seed", [best / merit(scenario, 0)])
 
 
 def unmodelled(name, seed):

@@ -103,10 +103,22 @@ def limit(options):
             yield from _limit(name, stack.enter_context, options.rounds, options.seconds)
 
 
+def _best_torch_pipeline(name, enter):
+    """Its most even cut races both neighbours, in turns, as placerd's fixed plans do."""
+    python = os.environ.get("PLACERD_EXPORT_PYTHON", sys.executable)
+    rivals = {s: enter(Rival("torch", name, s, *CORES[:2], python=python)) for s in (-1, 0, 1)}
+    totals = dict.fromkeys(rivals, 0.0)
+    for shift in 6 * list(rivals):
+        totals[shift] += rivals[shift].fps(0.7)
+    best = max(totals, key=totals.get)
+    print(f"  PyTorch is fastest at shift {best:+}")
+    return rivals[best]
+
+
 def _limit(name, enter, rounds, seconds):
-    path, python = model_path(name), os.environ.get("PLACERD_EXPORT_PYTHON", sys.executable)
+    path = model_path(name)
     sessions = [enter(Rival("session", path, core)) for core in CORES[:2]]
-    torch = enter(Rival("torch", name, *CORES[:2], python=python))
+    torch = _best_torch_pipeline(name, enter)
     bed = enter(Testbed(path, shaped=True))
     bed.automatic_fps(5)
     contenders = {
@@ -191,9 +203,11 @@ def _as_jpeg(path):
 
 def four(options):
     """Four nodes against one, each worker with 0.35 of a core."""
-    with Testbed(model_path("resnet18"), peers=3, shaped=True, core_share=0.35) as bed:
-        rates = _against_home(bed, "four nodes", options)
-        yield compare(rates, "four nodes", "one node", target=3.2)
+    for name in options.models:
+        print(f" {name}")
+        with Testbed(model_path(name), peers=3, shaped=True, core_share=0.35) as bed:
+            rates = _against_home(bed, "four nodes", options)
+            yield compare(rates, "four nodes", "one node", target=3.2)
 
 
 def _against_home(bed, name, options):
@@ -237,25 +251,37 @@ def _checked_load(bed, path):
 
 def changes(options):
     """Re-splits under load, and the answer to a tenfold fall in bandwidth."""
-    path, count = model_path("resnet18"), 10 * options.rounds
+    for name in options.models:
+        print(f" {name}")
+        yield from _changes(model_path(name), options.rounds)
+
+
+def _all_right(label, sent, right):
+    return verdict(f"{label}: {right} of {sent} frames right", right == sent > 0)
+
+
+def _changes(path, rounds):
+    count = 10 * rounds
     with Testbed(path, shaped=True) as bed:
         workers = [psutil.Process(node.status()["worker_pid"]) for node in bed.nodes]
+        processes = [*workers, *(worker.parent() for worker in workers)]
         cuts = itertools.cycle(map(bed.cut, range(0, bed.block_count + 1, 3)))
         memory_mb = []
         with _checked_load(bed, path) as counts:
             for route in itertools.islice(cuts, count):
                 bed.pin(route)
-                memory_mb.append(sum(worker.memory_info().rss for worker in workers) / 1e6)
-        yield verdict(f"{count} re-splits: {counts[1]} of {counts[0]} right", len(set(counts)) == 1)
+                memory_mb.append(sum(each.memory_info().rss for each in processes) / 1e6)
+        yield _all_right(f"{count} re-splits", *counts)
         early, late = max(memory_mb[: count // 2]), max(memory_mb[count // 2 :])
-        yield verdict(f"workers' peak by half: {early:.0f}, {late:.0f} MB", late < 1.05 * early)
+        yield verdict(f"peak memory by half: {early:.0f}, {late:.0f} MB", late < 1.05 * early)
 
-        home_fps, falls = bed.pinned_fps((bed.home,), 2), max(1, options.rounds // 4)
+        home_fps = bed.pinned_fps((bed.home,), 2)
         bed.head.command("unpin")
-        with _checked_load(bed, path):
-            periods = sorted(_periods_to_answer(bed, home_fps) for _ in range(falls))
-        figures = ", ".join(f"{each:.1f}" for each in periods)
-        yield verdict(f"100 to 10 Mbit/s answered in {figures} periods", periods[-1] <= 5)
+        with _checked_load(bed, path) as counts:
+            periods = [_periods_to_answer(bed, home_fps) for _ in range(rounds)]
+        yield _all_right(f"{rounds} falls from 100 to 10 Mbit/s", *counts)
+        figures = f"median {statistics.median(periods):.1f}, worst {max(periods):.1f}"
+        yield verdict(f"periods to answer: {figures}", max(periods) <= 5)
 
 
 def _periods_to_answer(bed, home_fps):
@@ -291,7 +317,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument(
-        "--models", nargs="+", choices=MODELS, default=MODELS, help="for `limit` and `links`"
+        "--models",
+        nargs="+",
+        choices=MODELS,
+        default=MODELS,
+        help="`split`, `alone` and `slow` ignore this",
     )
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=1.0, help="of one contender in one round")

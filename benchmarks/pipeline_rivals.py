@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 SHAPE = (1, 3, 224, 224)
+TIMING_PASSES = 15
 
 
 class Rival(contextlib.AbstractContextManager):
@@ -62,8 +63,20 @@ def run_session(path, core):
         print(rate(lambda: session.run(None, inputs), float(line), time.thread_time), flush=True)
 
 
-def torch_halves(name):
-    """The model in its faster memory layout, cut where its halves take the most equal time."""
+def layer_times_s(layers, frame):
+    """The median of several passes, since the machine's speed drifts during any one."""
+    passes = []
+    for _ in range(TIMING_PASSES):
+        tensor, marks_s = frame, [time.thread_time()]
+        for layer in layers:
+            tensor = layer(tensor)
+            marks_s.append(time.thread_time())
+        passes.append(np.diff(marks_s))
+    return np.median(passes, axis=0)
+
+
+def torch_halves(name, shift):
+    """The model in its faster memory layout, cut `shift` layers after its most even place."""
     import torch
     import torchvision
 
@@ -77,25 +90,24 @@ def torch_halves(name):
     whole, trials = torch.nn.Sequential(*layers), []
     for layout in (torch.contiguous_format, torch.channels_last):
         whole.to(memory_format=layout)
-        tensor, times_s = torch.randn(SHAPE).to(memory_format=layout), []
-        for layer in layers:
-            times_s.append(1 / rate(lambda run=layer, given=tensor: run(given), 0.1))
-            tensor = layer(tensor)
+        times_s = layer_times_s(layers, torch.randn(SHAPE).to(memory_format=layout))
         for cut in range(1, len(layers) - 2):
             trials.append((max(sum(times_s[:cut]), sum(times_s[cut:])), cut, layout))
     _, cut, layout = min(trials, key=lambda trial: trial[0])
     whole.to(memory_format=layout)
+    cut += shift
+    print(f"  PyTorch, shift {shift:+}: cut before layer {cut}, {layout}", file=sys.stderr)
     return whole[:cut], whole[cut:], torch.randn(SHAPE).to(memory_format=layout)
 
 
-def run_torch_pipeline(name, head_core, peer_core):
+def run_torch_pipeline(name, shift, head_core, peer_core):
     """Two processes and a plain TCP socket, with three frames under way."""
     import torch
 
     os.sched_setaffinity(0, {int(head_core)})
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    first, second, frame = torch_halves(name)
+    first, second, frame = torch_halves(name, int(shift))
     middle = first(frame)
     result_bytes = second(middle).numpy().nbytes
 
