@@ -144,5 +144,5 @@ class UserTrainee:
     def _blamed(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise PlacerdError(f"{self._name} failed: {type(error).__name__}: {error}") from error

@@ -3,7 +3,9 @@
 import math
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from placerd.core.errors import PlacerdError
 from placerd.core.observation import Goal, Observation, Traffic
 from placerd.core.profile import ModelProfile
 
@@ -23,6 +25,10 @@ class RewardWeights(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """For a latency endlessly above its limit."""
     heat: float = 0.1
     """For each degree above a node's limit."""
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, astuple(self))):
+            raise PlacerdError(f"reward weights must be finite numbers, not {self}")
 
 
 DEFAULT_WEIGHTS = RewardWeights()

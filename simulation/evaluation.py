@@ -54,6 +54,8 @@ class Settings(Struct, frozen=True, kw_only=True):
 def find_checkpoints(choice: Path, policies: Iterable[str]) -> tuple[Path, ...]:
     """A file, the policies' checkpoints in a folder, or for `last` the newest of each policy."""
     if choice.is_file():
+        if not _learners(policies):
+            raise PlacerdError(f"none of these policies would load {choice}; add --policy dqn")
         return (choice,)
     wants_last = choice == Path("last")
     folder = CHECKPOINT_FOLDER if wants_last else choice

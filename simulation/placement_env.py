@@ -63,7 +63,15 @@ class PlacementEnv(gymnasium.Env[Features, np.int64]):
             raise PlacerdError("a table is for the two devices that it was measured on")
         self._devices = tuple(devices)
         self._bandwidth_range_mbps = bandwidth_range_mbps
-        self._bandwidth_mbps = bandwidth_range_mbps[0]
+        self._bandwidth_mbps, highest_mbps = bandwidth_range_mbps
+        measured = {row.bandwidth_mbps for row in self._table.rows} if self._table else set()
+        self._measured_mbps = sorted(
+            m for m in measured if self._bandwidth_mbps <= m <= highest_mbps
+        )
+        if measured and not self._measured_mbps:
+            raise PlacerdError(
+                f"bandwidth_range_mbps holds none of the table's bandwidths, {sorted(measured)}"
+            )
         self._placed: list[int] = []
         self._running = False
         if not self.action_masks().any():
@@ -136,8 +144,7 @@ class PlacementEnv(gymnasium.Env[Features, np.int64]):
 
     def _draw_bandwidth_mbps(self) -> float:
         if self._table:
-            measured = sorted({row.bandwidth_mbps for row in self._table.rows})
-            return float(self.np_random.choice(measured))
+            return float(self.np_random.choice(self._measured_mbps))
         lowest, highest = map(math.log, self._bandwidth_range_mbps)
         return math.exp(self.np_random.uniform(lowest, highest))
 

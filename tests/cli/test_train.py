@@ -30,6 +30,10 @@ class Counting:
         self.lessons = int(path.read_text())
 
 
+class Quitting(Counting):
+    def learn(self, *_):
+        raise SystemExit(0)
+
 class Broken(Counting):
     def learn(self, *_):
         return 1 / 0
@@ -98,6 +102,7 @@ def test_a_users_class_is_trained_saved_and_resumed_and_a_fresh_start_keeps_it(t
         (("--checkpoint", "mine.py"), 1, "not a placerd checkpoint"),
         (("--policy", "planner"), 1, "planner cannot be trained"),
         (("--policy", "mine.py:Broken"), 1, "Broken failed: ZeroDivisionError"),
+        (("--policy", "mine.py:Quitting"), 1, "Quitting failed: SystemExit"),
     ],
 )
 def test_a_mistake_is_named_without_a_traceback(tmp_path, arguments, status, words):

@@ -186,6 +186,8 @@ def test_checkpoints_are_a_file_a_folder_or_the_last(tmp_path, monkeypatch):
     older.touch()
     os.utime(older, (0, 0))
     assert find_checkpoints(Path("last"), ["dqn"]) == find_checkpoints(newer, ["dqn"]) == (newer,)
+    with pytest.raises(PlacerdError, match="none of these policies would load"):
+        find_checkpoints(newer, ["planner"])
     entrants = entrants_for(["dqn", "local"], find_checkpoints(Path("checkpoints"), ["dqn"]))
     assert [entrant.label for entrant in entrants] == ["dqn a", "dqn b", "local"]
 

@@ -86,3 +86,10 @@ def test_a_step_needs_a_running_episode_and_a_device_that_exists():
 def test_a_mistake_is_named(mistake, message):
     with pytest.raises(PlacerdError, match=message):
         mistake()
+
+
+def test_a_tables_bandwidths_are_drawn_from_the_range(table):
+    env = PlacementEnv(table, bandwidth_range_mbps=(1, 10))
+    assert {env.reset(seed=seed)[1]["bandwidth_mbps"] for seed in range(10)} == {5}
+    with pytest.raises(PlacerdError, match="none of the table's bandwidths"):
+        PlacementEnv(table, bandwidth_range_mbps=(10, 20))
