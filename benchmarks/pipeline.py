@@ -18,7 +18,7 @@ import time
 import psutil
 from PIL import Image
 
-from benchmarks.pipeline_rivals import Rival, together
+from benchmarks.pipeline_rivals import Rival, likeliest_torch_cuts, together
 from benchmarks.pipeline_rounds import (
     client_cpu_s,
     compare,
@@ -104,14 +104,15 @@ def limit(options):
 
 
 def _best_torch_pipeline(name, enter):
-    """Its most even cut races both neighbours, in turns, as placerd's fixed plans do."""
+    """Its most even cuts race in turns, as placerd's fixed plans do."""
     python = os.environ.get("PLACERD_EXPORT_PYTHON", sys.executable)
-    rivals = {s: enter(Rival("torch", name, s, *CORES[:2], python=python)) for s in (-1, 0, 1)}
-    totals = dict.fromkeys(rivals, 0.0)
-    for shift in 6 * list(rivals):
-        totals[shift] += rivals[shift].fps(0.7)
+    cuts = likeliest_torch_cuts(name, 4, python)
+    rivals = {cut: enter(Rival("torch", name, *cut, *CORES[:2], python=python)) for cut in cuts}
+    totals = dict.fromkeys(cuts, 0.0)
+    for cut in 5 * cuts:
+        totals[cut] += rivals[cut].fps(0.7)
     best = max(totals, key=totals.get)
-    print(f"  PyTorch is fastest at shift {best:+}")
+    print("  PyTorch is fastest in {}, cut before layer {}".format(*best))
     return rivals[best]
 
 

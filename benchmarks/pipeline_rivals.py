@@ -34,6 +34,11 @@ class Rival(contextlib.AbstractContextManager):
         return float(self._process.stdout.readline())
 
 
+def likeliest_torch_cuts(name, count, python):
+    ranking = subprocess.check_output([python, "-P", __file__, "cuts", name], text=True)
+    return [tuple(line.split()) for line in ranking.splitlines()[:count]]
+
+
 def together(rivals, seconds):
     with ThreadPoolExecutor(len(rivals)) as pool:
         return sum(pool.map(lambda rival: rival.fps(seconds), rivals))
@@ -75,11 +80,13 @@ def layer_times_s(layers, frame):
     return np.median(passes, axis=0)
 
 
-def torch_halves(name, shift):
-    """The model in its faster memory layout, cut `shift` layers after its most even place."""
+def torch_layers(name, layout):
+    """The model as a row of layers, and a frame for it, both in that memory layout."""
     import torch
     import torchvision
 
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
     model = torchvision.models.get_model(name).eval()
     if hasattr(model, "features"):
         layers = [*model.features, torch.nn.AdaptiveAvgPool2d(1)]
@@ -87,27 +94,26 @@ def torch_halves(name, shift):
         layers = [model.conv1, model.bn1, model.relu, model.maxpool]
         layers += [*model.layer1, *model.layer2, *model.layer3, *model.layer4, model.avgpool]
     layers += [torch.nn.Flatten(), model.fc if hasattr(model, "fc") else model.classifier]
-    whole, trials = torch.nn.Sequential(*layers), []
-    for layout in (torch.contiguous_format, torch.channels_last):
-        whole.to(memory_format=layout)
-        times_s = layer_times_s(layers, torch.randn(SHAPE).to(memory_format=layout))
-        for cut in range(1, len(layers) - 2):
-            trials.append((max(sum(times_s[:cut]), sum(times_s[cut:])), cut, layout))
-    _, cut, layout = min(trials, key=lambda trial: trial[0])
-    whole.to(memory_format=layout)
-    cut += shift
-    print(f"  PyTorch, shift {shift:+}: cut before layer {cut}, {layout}", file=sys.stderr)
-    return whole[:cut], whole[cut:], torch.randn(SHAPE).to(memory_format=layout)
+    form = {"memory_format": getattr(torch, layout)}
+    return torch.nn.Sequential(*layers).to(**form), torch.randn(SHAPE).to(**form)
 
 
-def run_torch_pipeline(name, shift, head_core, peer_core):
+def rank_torch_cuts(name):
+    """Print each layout and cut, starting with the one whose longer half is shortest."""
+    trials = []
+    for layout in ("contiguous_format", "channels_last"):
+        times_s = layer_times_s(*torch_layers(name, layout))
+        for cut in range(1, len(times_s) - 2):
+            trials.append((max(sum(times_s[:cut]), sum(times_s[cut:])), layout, cut))
+    for _, layout, cut in sorted(trials):
+        print(layout, cut)
+
+
+def run_torch_pipeline(name, layout, cut, head_core, peer_core):
     """Two processes and a plain TCP socket, with three frames under way."""
-    import torch
-
     os.sched_setaffinity(0, {int(head_core)})
-    torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
-    first, second, frame = torch_halves(name, int(shift))
+    whole, frame = torch_layers(name, layout)
+    first, second = whole[: int(cut)], whole[int(cut) :]
     middle = first(frame)
     result_bytes = second(middle).numpy().nbytes
 
@@ -146,4 +152,5 @@ def no_delay(connection):
 
 
 if __name__ == "__main__":
-    {"session": run_session, "torch": run_torch_pipeline}[sys.argv[1]](*sys.argv[2:])
+    programs = {"session": run_session, "torch": run_torch_pipeline, "cuts": rank_torch_cuts}
+    programs[sys.argv[1]](*sys.argv[2:])
