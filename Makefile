@@ -111,7 +111,7 @@ bench-decision: $(DEV) ## The CPU time of a decision
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.decision_time $(ARGS)
 
 bench-evaluate: $(DEV) ## Every policy, in simulation
-	$(BIN)/placerd evaluate --output build/evaluation $(ARGS)
+	$(BIN)/placerd evaluate --seeds 5 --output build/evaluation $(ARGS)
 
 bench-learning: $(DEV) ## Learning on the device, in simulation
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.learning $(ARGS)

@@ -40,7 +40,7 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option("--traces", type=_PATH, metavar="CSV", help="Links to replay: trace, time_s, mbps.")
 @click.option("--table", type=_PATH, metavar="CSV", help="Models to run, as ParetoPipe times them.")
-@click.option("--seeds", type=click.IntRange(1, 1000), default=5, show_default=True)
+@click.option("--seeds", type=click.IntRange(1, 1000), default=3, show_default=True)
 @click.option(
     "--seconds",
     type=click.IntRange(1, 86_400),
