@@ -261,6 +261,12 @@ def _all_right(label, sent, right):
     return verdict(f"{label}: {right} of {sent} frames right", right == sent > 0)
 
 
+def _wait_for_a_new_frame(counts):
+    """Pins can follow each other so fast that a plan would otherwise carry no frame at all."""
+    sent = counts[0]
+    wait_for(lambda: counts[1] > sent, what="the answer to a frame sent after the pin")
+
+
 def _changes(path, rounds):
     count = 10 * rounds
     with Testbed(path, shaped=True) as bed:
@@ -271,6 +277,7 @@ def _changes(path, rounds):
         with _checked_load(bed, path) as counts:
             for route in itertools.islice(cuts, count):
                 bed.pin(route)
+                _wait_for_a_new_frame(counts)
                 memory_mb.append(sum(each.memory_info().rss for each in processes) / 1e6)
         yield _all_right(f"{count} re-splits", *counts)
         early, late = max(memory_mb[: count // 2]), max(memory_mb[count // 2 :])
