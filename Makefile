@@ -8,10 +8,10 @@ CUDA_VENV ?= build/cuda-venv
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
 
-PACKAGES := agents cli controllers core daemon demo pipeline simulation
+PACKAGES := admin agents cli controllers core daemon demo pipeline simulation support
 SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
-FUZZED := tests/core/test_signing.py tests/daemon/test_command_gate.py \
-	tests/daemon/test_protocol.py tests/pipeline/test_wire.py tests/pipeline/test_codecs.py
+FUZZED := tests/core/test_signing.py tests/daemon/commands/test_gate.py \
+	tests/daemon/mqtt/test_protocol.py tests/pipeline/protocol/test_wire.py tests/pipeline/protocol/test_codecs.py
 
 DEMO := $(VENV)/demo.stamp
 DEV := $(VENV)/dev.stamp
@@ -70,10 +70,10 @@ test-cortex-a72: $(DEV) ## The Arm wheels, on an emulated Pi 4 CPU
 	ARM_PYTHON=$(CURDIR)/build/cortex-a72/python $(BIN)/pytest -m slow tests/boards $(ARGS)
 
 test-models: $(DEV) $(EXPORTER) ## Export real models and split them; needs several GB of disk
-	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/pipeline/test_zoo.py $(ARGS)
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/pipeline/model/test_zoo.py $(ARGS)
 
 test-cuda: system-packages $(CUDA) ## A peer on ONNX Runtime's CUDA provider; needs an NVIDIA GPU
-	$(CUDA_VENV)/bin/python -m pytest -m slow -s tests/pipeline/test_cuda.py $(ARGS)
+	$(CUDA_VENV)/bin/python -m pytest -m slow -s tests/pipeline/engines/test_cuda.py $(ARGS)
 
 chaos: system-packages $(DEV) ## Faults in a running cluster
 	$(BIN)/pytest -m slow -s tests/chaos $(ARGS)

@@ -1,12 +1,12 @@
 """The plans that the DQN chooses between."""
 
 from placerd.core.board import BoardSpec, Clocks
-from placerd.core.decision import MOST_CANDIDATES
 from placerd.core.observation import Observation
 from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan
 from placerd.core.planner import Planner
 from placerd.core.prediction import Candidate
+from placerd.core.search.decision import MOST_CANDIDATES
 
 MOST_ACTIONS = MOST_CANDIDATES + 1
 

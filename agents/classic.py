@@ -2,11 +2,11 @@
 
 import random
 
+from placerd.core.cost.routes import usable_codecs, worthwhile_cuts
 from placerd.core.observation import Observation
 from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan, Route
 from placerd.core.planner import Planner
-from placerd.core.routes import usable_codecs, worthwhile_cuts
 from placerd.core.validation import routes_can_run
 
 

@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from placerd.core.estimators import WeightedMean
+from placerd.core.cost.estimators import WeightedMean
 from placerd.core.objectives import reward
 from placerd.core.observation import Observation
 from placerd.core.prediction import Prediction

@@ -14,12 +14,12 @@ import numpy as np
 from PIL import Image
 
 from placerd.core.plan import CODECS_BY_PRECISION
-from placerd.pipeline import codecs
-from placerd.pipeline.messages import Preprocessing
-from placerd.pipeline.pictures import PICTURE, preprocess
-from placerd.pipeline.source_frames import is_picture_file
-from placerd.pipeline.stages import StageSession
-from placerd.pipeline.store import ModelStore
+from placerd.pipeline.engines.stages import StageSession
+from placerd.pipeline.model.pictures import PICTURE, preprocess
+from placerd.pipeline.model.store import ModelStore
+from placerd.pipeline.protocol import codecs
+from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.source.frames import is_picture_file
 from tests.support import resnet
 
 SAMPLES = (

@@ -11,9 +11,9 @@ import click
 import numpy as np
 
 from placerd.core.planner import Planner
-from placerd.daemon.policy_host import PolicyHost
-from placerd.simulation.cluster import SimulatedCluster
+from placerd.daemon.planning.policy_host import PolicyHost
 from placerd.simulation.scenarios import OBJECTIVES, training_scenario
+from placerd.simulation.simulator.cluster import SimulatedCluster
 
 
 def decision_times_ms(policy: str, node_count: int, seed: int, steps: int) -> list[float]:

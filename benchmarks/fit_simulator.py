@@ -17,11 +17,11 @@ import numpy as np
 
 from placerd.core.errors import PlacerdError
 from placerd.simulation.boards import COOLINGS, PI4, Cooling
-from placerd.simulation.physics import SimulatedBoard
-from placerd.simulation.spreadsheet import read_rows
+from placerd.simulation.simulator.physics import SimulatedBoard
 from placerd.simulation.traces import LinkKind
 from placerd.simulation.traces_csv import read_traces
 from placerd.simulation.world import NodeSetup
+from placerd.support.spreadsheet import read_rows
 
 ALLOWED_RMS_C = 1.5
 # stressberry idles for a quarter of its ten minutes, loads every core for half, and idles again.

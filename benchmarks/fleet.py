@@ -9,7 +9,7 @@ import msgspec
 import psutil
 
 from placerd.core.signing import Signer
-from placerd.daemon.protocol import Announcement, Stamp
+from placerd.daemon.mqtt.protocol import Announcement, Stamp
 from tests.support.broker import Listener
 from tests.support.cluster import Cluster
 from tests.support.load import Load

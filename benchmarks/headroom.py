@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from placerd.core.plan import Pin
 from placerd.core.planner import Planner
-from placerd.simulation.cluster import SimulatedCluster
-from placerd.simulation.episode import run_episode, summarise
 from placerd.simulation.held_out import evaluation_scenarios, unmodelled_scenarios
+from placerd.simulation.simulator.cluster import SimulatedCluster
+from placerd.simulation.simulator.episode import run_episode, summarise
 
 SEEDS = range(5)
 # A link that loses more than this in one period has dropped out. Jitter is far smaller.

@@ -13,13 +13,13 @@ import numpy as np
 from placerd.agents.checkpoint import SHIPPED_WEIGHTS, read_checkpoint
 from placerd.agents.classic import PlannerPolicy
 from placerd.agents.dqn import DqnPolicy
-from placerd.agents.online import OnlinePolicy
-from placerd.agents.student import LessonTaker
+from placerd.agents.online.online import OnlinePolicy
+from placerd.agents.training.trainer import LessonTaker
 from placerd.core.planner import Planner
-from placerd.simulation.cluster import SimulatedCluster
-from placerd.simulation.episode import run_episode, summarise
 from placerd.simulation.held_out import evaluation_scenarios, unmodelled_scenarios
 from placerd.simulation.scenarios import OBJECTIVES
+from placerd.simulation.simulator.cluster import SimulatedCluster
+from placerd.simulation.simulator.episode import run_episode, summarise
 
 
 def learning_policy(seed):

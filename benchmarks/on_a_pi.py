@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from placerd.controllers.board import Board
 from placerd.core.errors import PlacerdError
-from placerd.daemon.config import Config
-from placerd.daemon.config_file import load_config
-from placerd.daemon.control_socket import request
+from placerd.daemon.commands.control_socket import request
+from placerd.daemon.config.config import Config
+from placerd.daemon.config.file import load_config
 from placerd.pipeline import Client
 
 LOOK_PERIOD_S = 1.0

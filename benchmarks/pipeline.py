@@ -29,7 +29,7 @@ from benchmarks.pipeline_rounds import (
 from benchmarks.pipeline_testbed import CORES, PERIOD_S, PICTURES, Testbed, describe
 from placerd.core.plan import Route
 from placerd.pipeline import Client
-from tests.pipeline.test_zoo import exported
+from tests.pipeline.model.test_zoo import exported
 from tests.support.models import assert_same_outputs, whole_model
 from tests.support.resnet import pretrained_resnet18
 from tests.support.waiting import wait_for

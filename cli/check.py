@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.options import config_option, json_option, print_json
+from placerd.cli.parts.options import config_option, json_option, print_json
 
 
 @click.command()
@@ -10,8 +10,8 @@ from placerd.cli.options import config_option, json_option, print_json
 @json_option
 def check(config_path: Path | None, as_json: bool) -> None:
     """Validate the config and the files that it names."""
-    from placerd.daemon.config import DEFAULT_CONFIG_PATH
-    from placerd.daemon.config_file import load_config, masked, read_key
+    from placerd.daemon.config.config import DEFAULT_CONFIG_PATH
+    from placerd.daemon.config.file import load_config, masked, read_key
 
     config = load_config(config_path, check_files=True)
     if as_json:

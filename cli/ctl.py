@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from placerd.cli.options import config_option, control_socket_path, json_option, print_json
+from placerd.cli.parts.options import config_option, control_socket_path, json_option, print_json
 from placerd.core.errors import PlacerdError
 from placerd.core.names import EVERY_NODE
 
@@ -53,12 +53,12 @@ def _send(
     config_path: Path | None, node: str | None, fields: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
     if node is None:
-        from placerd.daemon.control_socket import request
+        from placerd.daemon.commands.control_socket import request
 
         return {"": request(control_socket_path(config_path), fields)}
 
-    from placerd.daemon.config_file import load_config
-    from placerd.daemon.remote import send_command
+    from placerd.admin.remote import send_command
+    from placerd.daemon.config.file import load_config
 
     return send_command(load_config(config_path), node, fields)
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.options import json_option, needs_extra, print_json
+from placerd.cli.parts.options import json_option, needs_extra, print_json
 
 
 @click.command()

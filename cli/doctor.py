@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.options import config_option, json_option, print_json
+from placerd.cli.parts.options import config_option, json_option, print_json
 
 
 @click.command()
@@ -18,10 +18,10 @@ def doctor(config_path: Path | None, root: Path | None, as_json: bool) -> None:
     """Show what this board offers, and what to fix."""
     from msgspec.structs import replace
 
-    from placerd.core.logs import printable
-    from placerd.daemon.config_file import load_config
-    from placerd.daemon.doctor import examine
-    from placerd.daemon.doctor_text import report_lines
+    from placerd.admin.doctor import examine
+    from placerd.admin.doctor_text import report_lines
+    from placerd.daemon.config.file import load_config
+    from placerd.support.logs import printable
 
     config = load_config(config_path)
     if root:

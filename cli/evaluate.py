@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from placerd.cli.options import config_option, json_option, print_json
+from placerd.cli.parts.options import config_option, json_option, print_json
 
 if TYPE_CHECKING:
     from placerd.core.observation import Objective
-    from placerd.simulation.evaluation import Settings
-    from placerd.simulation.evaluation_report import Report
-    from placerd.simulation.evaluation_scores import Trial
+    from placerd.simulation.evaluation.evaluation import Settings
+    from placerd.simulation.evaluation.report import Report
+    from placerd.simulation.evaluation.scores import Trial
 
 _PATH = click.Path(path_type=Path)
 
@@ -75,8 +75,13 @@ def evaluate(
     as_json: bool,
 ) -> None:
     """Compare policies on scenarios that training never saw."""
-    from placerd.simulation.evaluation import LIVE_POLICIES, POLICIES, Settings, find_checkpoints
-    from placerd.simulation.evaluation_report import make_report, write_report
+    from placerd.simulation.evaluation.evaluation import (
+        LIVE_POLICIES,
+        POLICIES,
+        Settings,
+        find_checkpoints,
+    )
+    from placerd.simulation.evaluation.report import make_report, write_report
     from placerd.simulation.scenarios import OBJECTIVES
 
     if live and (traces or table or objectives):
@@ -111,8 +116,8 @@ def _run(
     from rich.console import Console
     from rich.progress import Progress
 
-    from placerd.daemon.config_file import salvage_config
-    from placerd.simulation.evaluation import evaluate_live, evaluate_simulated
+    from placerd.daemon.config.file import salvage_config
+    from placerd.simulation.evaluation.evaluation import evaluate_live, evaluate_simulated
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -135,7 +140,7 @@ def _print_tables(report: "Report") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from placerd.simulation.evaluation_report import tables
+    from placerd.simulation.evaluation.report import tables
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.options import needs_extra
-from placerd.cli.shapes import parse_shape
+from placerd.cli.parts.options import needs_extra
+from placerd.cli.parts.shapes import parse_shape
 
 
 @click.command()
@@ -31,7 +31,7 @@ def export(spec: str, output: Path, input_shape: tuple[int, ...] | None, untrain
     module and its example inputs.
     """
     with needs_extra("export"):
-        from placerd.pipeline.export import export_onnx, load_recipe
+        from placerd.pipeline.model.export import export_onnx, load_recipe
 
         recipe = load_recipe(spec, shape=input_shape, pretrained=not untrained)
     export_onnx(recipe, output)

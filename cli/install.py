@@ -21,8 +21,8 @@ def install(no_start: bool, **choices: Any) -> None:
     Files are copied to where the service can read them. Run again, it keeps the config, the key
     and what was learned, and changes only what its options name.
     """
-    from placerd.daemon import install as service
-    from placerd.daemon.install_files import BadChoiceError, Choices
+    from placerd.admin import install as service
+    from placerd.admin.install_files import BadChoiceError, Choices
 
     try:
         service.install(Choices(**choices), start=not no_start)

@@ -7,7 +7,7 @@ import sys
 import click
 
 from placerd.core.errors import ConfigError, PlacerdError
-from placerd.core.logs import journal_prefix, log_to_stderr, printable
+from placerd.support.logs import journal_prefix, log_to_stderr, printable
 
 # EX_CONFIG in sysexits.h. The unit tells systemd not to restart after it.
 EXIT_BAD_CONFIG = 78

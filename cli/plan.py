@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from placerd.cli.options import json_option, needs_extra, print_json
-from placerd.cli.shapes import named_shapes
+from placerd.cli.parts.options import json_option, needs_extra, print_json
+from placerd.cli.parts.shapes import named_shapes
 
 if TYPE_CHECKING:
     from placerd.core.plan import Precision
@@ -117,8 +117,8 @@ def _refuse(names: tuple[str, ...], needed: str) -> None:
 def _profile(model: Path, shapes: dict[str, tuple[int, ...]], threads: int) -> "ModelProfile":
     import tempfile
 
-    from placerd.pipeline.profiler import profile_model
-    from placerd.pipeline.store import ModelStore
+    from placerd.pipeline.model.store import ModelStore
+    from placerd.pipeline.profiling.profiler import profile_model
 
     with tempfile.TemporaryDirectory(prefix="placerd-") as folder:
         store = ModelStore(Path(folder), limit_bytes=0)
@@ -126,7 +126,7 @@ def _profile(model: Path, shapes: dict[str, tuple[int, ...]], threads: int) -> "
 
 
 def _print(ranking: "Ranking") -> None:
-    from placerd.core.logs import printable
+    from placerd.support.logs import printable
 
     lines = [
         f"{ranking.title}, predicted. One node alone: {ranking.alone_fps:.2f} frames/s.",

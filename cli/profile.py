@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from placerd.cli.options import json_option, print_json
-from placerd.cli.shapes import named_shapes
+from placerd.cli.parts.options import json_option, print_json
+from placerd.cli.parts.shapes import named_shapes
 
 if TYPE_CHECKING:
     from placerd.core.plan import Codec
@@ -43,9 +43,9 @@ def profile(
     """Cut an ONNX model into blocks, and time them on this machine."""
     import tempfile
 
-    from placerd.core.logs import printable
-    from placerd.pipeline.profiler import profile_model
-    from placerd.pipeline.store import ModelStore
+    from placerd.pipeline.model.store import ModelStore
+    from placerd.pipeline.profiling.profiler import profile_model
+    from placerd.support.logs import printable
 
     with tempfile.TemporaryDirectory(prefix="placerd-") as folder:
         store = ModelStore(Path(folder), limit_bytes=0)

@@ -2,16 +2,16 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.options import config_option
+from placerd.cli.parts.options import config_option
 
 
 @click.command()
 @config_option
 def restore(config_path: Path | None) -> None:
     """Put the clocks back after a crash."""
-    from placerd.controllers import limits
+    from placerd.controllers.clocks import limits
     from placerd.core.errors import ConfigError
-    from placerd.daemon.config_file import salvage_config
+    from placerd.daemon.config.file import salvage_config
 
     # A mistake in the config, made since the daemon started, must not keep the clocks down.
     config = salvage_config(config_path)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.options import config_option
+from placerd.cli.parts.options import config_option
 
 
 @click.command()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from placerd.cli.options import config_option, control_socket_path, json_option, print_json
+from placerd.cli.parts.options import config_option, control_socket_path, json_option, print_json
 from placerd.core.errors import PlacerdError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def status(config_path: Path | None, watch: bool, as_json: bool) -> None:
 
 
 def _fetch(socket_path: Path) -> Any:
-    from placerd.daemon.control_socket import request
+    from placerd.daemon.commands.control_socket import request
 
     return request(socket_path, {"command": "status"})["result"]
 
@@ -44,8 +44,8 @@ def _fetch(socket_path: Path) -> Any:
 def _view(socket_path: Path) -> "RenderableType":
     import msgspec
 
-    from placerd.cli.status_view import render
-    from placerd.daemon.status import Status
+    from placerd.cli.parts.status_view import render
+    from placerd.daemon.status.status import Status
 
     return render(msgspec.convert(_fetch(socket_path), Status))
 

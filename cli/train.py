@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.options import config_option, json_option, needs_extra, print_json
+from placerd.cli.parts.options import config_option, json_option, needs_extra, print_json
 
 
 @click.command()
@@ -64,8 +64,8 @@ def train(
 
     With no options it rebuilds the shipped weights, as checkpoints/dqn.safetensors.
     """
-    from placerd.agents.runs import plan_runs
-    from placerd.cli.training import InSimulator, OnBoard, carry_out
+    from placerd.agents.training.runs import plan_runs
+    from placerd.cli.parts.training import InSimulator, OnBoard, carry_out
     from placerd.core.errors import PlacerdError
 
     if live and not command:

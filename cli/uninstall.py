@@ -7,6 +7,6 @@ def uninstall() -> None:
 
     The config, the key, the models and what was learned are kept.
     """
-    from placerd.daemon import install as service
+    from placerd.admin import install as service
 
     service.uninstall()

@@ -8,13 +8,13 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from placerd.controllers.clock import Clock
-from placerd.controllers.cpufreq import Limits, Policy, find_policies
-from placerd.controllers.domains import Domain, domain_problems, find_domains
+from placerd.controllers.clocks.clock import Clock
+from placerd.controllers.clocks.cpufreq import Limits, Policy, find_policies
+from placerd.controllers.clocks.domains import Domain, domain_problems, find_domains
+from placerd.controllers.clocks.limits import SavedLimits, UnreadableLimitsError
+from placerd.controllers.clocks.lock import lock_board
 from placerd.controllers.guard import ThermalGuard
-from placerd.controllers.limits import SavedLimits, UnreadableLimitsError
-from placerd.controllers.lock import lock_board
-from placerd.controllers.sensors import Sensors
+from placerd.controllers.sensors.sensors import Sensors
 from placerd.core.board import BoardSpec, ClockRequest, Reading, Verdict
 from placerd.core.errors import PlacerdError
 from placerd.core.problem import Problem

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from placerd.core.calibration import Calibration
-from placerd.core.calibration_wire import LinkEstimate
-from placerd.core.cost import CostModel
-from placerd.core.decision import Decision
-from placerd.core.demand import DemandTracker
+from placerd.core.cost.calibration import Calibration
+from placerd.core.cost.calibration_wire import LinkEstimate
+from placerd.core.cost.cost import CostModel
+from placerd.core.cost.demand import DemandTracker
+from placerd.core.cost.routes import RouteSet, Stages, short_routes, worthwhile_cuts
 from placerd.core.observation import Link, Observation
 from placerd.core.plan import Plan, Route
 from placerd.core.prediction import Candidate, Prediction
-from placerd.core.routes import RouteSet, Stages, short_routes, worthwhile_cuts
-from placerd.core.search import RouteSearch
+from placerd.core.search.decision import Decision
+from placerd.core.search.search import RouteSearch
 from placerd.core.tuning import DEFAULT_TUNING, Tuning
 from placerd.core.validation import check_shape, fitting_route
 

@@ -8,19 +8,19 @@ from contextlib import ExitStack, closing
 from placerd.controllers.board import Board
 from placerd.core.errors import PlacerdError
 from placerd.core.signing import Signer
-from placerd.daemon import sockets
-from placerd.daemon.addresses import parse_address
-from placerd.daemon.advertising import reachable_address
-from placerd.daemon.broker import Broker
-from placerd.daemon.cluster import Cluster
-from placerd.daemon.config import Config
-from placerd.daemon.head import Head
-from placerd.daemon.home_assistant import discovery_messages
-from placerd.daemon.policy_slot import PolicySlot
-from placerd.daemon.protocol import Stamper, Topics
-from placerd.daemon.source_handle import preprocessing_for
-from placerd.daemon.worker_handle import WorkerHandle
-from placerd.pipeline.messages import Address, WorkerSettings
+from placerd.daemon.children.source_handle import preprocessing_for
+from placerd.daemon.children.worker_handle import WorkerHandle
+from placerd.daemon.cluster.advertising import reachable_address
+from placerd.daemon.cluster.cluster import Cluster
+from placerd.daemon.config.config import Config
+from placerd.daemon.mqtt.broker import Broker
+from placerd.daemon.mqtt.home_assistant import discovery_messages
+from placerd.daemon.mqtt.protocol import Stamper, Topics
+from placerd.daemon.planning.head import Head
+from placerd.daemon.planning.policy_slot import PolicySlot
+from placerd.pipeline.protocol.messages import WorkerSettings
+from placerd.support import sockets
+from placerd.support.addresses import Address, parse_address
 
 
 def open_board(config: Config, stack: ExitStack, *, dry_run: bool) -> Board:

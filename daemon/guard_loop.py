@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from placerd.controllers.board import Board
 from placerd.core.board import BoardState, ClockRequest
-from placerd.daemon.periodic import Periodic
-from placerd.daemon.protocol import LEASE_S
+from placerd.daemon.mqtt.protocol import LEASE_S
+from placerd.support.periodic import Periodic
 
 
 class _Posted(NamedTuple):

@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from placerd.agents.history import RewardMeter
-from placerd.agents.progress import EpisodeRecord, EpisodeTally
-from placerd.agents.trainee import Trainee
+from placerd.agents.training.progress import EpisodeRecord, EpisodeTally
+from placerd.agents.training.trainee import Trainee
 from placerd.controllers.board import Board
 from placerd.core.board import ClockRequest
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Goal
 from placerd.core.planner import Planner
-from placerd.daemon.config import Config
+from placerd.daemon.config.config import Config
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.live_load import AS_FOUND, NODE, LiveLoad
-from placerd.daemon.periodic import Periodic
+from placerd.support.periodic import Periodic
 
 
 def train_live(

@@ -3,17 +3,17 @@
 from placerd.core.board import BoardState, ClockRequest
 from placerd.core.observation import Traffic
 from placerd.core.pins import pinned_clocks
-from placerd.daemon import views
-from placerd.daemon.cluster import Cluster, Survey
-from placerd.daemon.frame_meter import FrameMeter
+from placerd.daemon.children.source_handle import SourceHandle
+from placerd.daemon.children.worker_handle import WorkerHandle
+from placerd.daemon.cluster.cluster import Cluster, Survey
+from placerd.daemon.cluster.peer_failures import Setbacks
+from placerd.daemon.commands.settings import Settings
 from placerd.daemon.guard_loop import GuardLoop
-from placerd.daemon.head import Head
-from placerd.daemon.protocol import Appetite, Following, Terms
-from placerd.daemon.setbacks import Setbacks
-from placerd.daemon.settings import Settings
-from placerd.daemon.source_handle import SourceHandle
-from placerd.daemon.worker_handle import WorkerHandle
-from placerd.pipeline.messages import Orders, Service
+from placerd.daemon.mqtt.protocol import Appetite, Following, Terms
+from placerd.daemon.planning import views
+from placerd.daemon.planning.head import Head
+from placerd.daemon.status.frame_meter import FrameMeter
+from placerd.pipeline.protocol.messages import Orders, Service
 
 
 class Node:

@@ -7,14 +7,14 @@ import msgspec
 
 from placerd.core.objectives import target_met
 from placerd.core.problem import Problem
-from placerd.daemon import status_parts
-from placerd.daemon.broker import Broker
-from placerd.daemon.cadence import Cadence
+from placerd.daemon.mqtt.broker import Broker
+from placerd.daemon.mqtt.protocol import Topics
 from placerd.daemon.node import Node
-from placerd.daemon.notify import Notifier
-from placerd.daemon.problem_log import ProblemLog
-from placerd.daemon.protocol import Topics
-from placerd.daemon.status import ModelStatus, Role, Status, Totals
+from placerd.daemon.status import parts as status_parts
+from placerd.daemon.status.notify import Notifier
+from placerd.daemon.status.problem_log import ProblemLog
+from placerd.daemon.status.status import ModelStatus, Role, Status, Totals
+from placerd.support.cadence import Cadence
 
 # Every state lists every peer, so a large cluster publishes less often to spare the broker.
 PEERS_PER_STATE_S = 8

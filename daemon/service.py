@@ -10,29 +10,31 @@ from pathlib import Path
 
 import msgspec
 
-from placerd.core.logs import set_level
 from placerd.core.names import EVERY_NODE
 from placerd.core.signing import Signer
-from placerd.daemon import assembly, control_socket, sockets
-from placerd.daemon.addresses import parse_address
-from placerd.daemon.broker import Broker
-from placerd.daemon.command_desk import CommandDesk
-from placerd.daemon.command_gate import CommandGate
-from placerd.daemon.commands import Reload
-from placerd.daemon.config import Config
-from placerd.daemon.config_file import load_config, read_key
+from placerd.daemon import assembly
+from placerd.daemon.children.source_handle import SourceHandle
+from placerd.daemon.command_queue import CommandDesk
+from placerd.daemon.commands import control_socket
+from placerd.daemon.commands.commands import Reload
+from placerd.daemon.commands.gate import CommandGate
+from placerd.daemon.commands.settings import Settings
+from placerd.daemon.config.config import Config
+from placerd.daemon.config.file import load_config, read_key
 from placerd.daemon.guard_loop import GuardLoop
-from placerd.daemon.head import SHORTEST_PERIOD_S
-from placerd.daemon.metrics import MetricsServer
+from placerd.daemon.mqtt.broker import Broker
+from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Stamper, Topics
 from placerd.daemon.node import Node
-from placerd.daemon.notify import Notifier
-from placerd.daemon.periodic import Periodic
-from placerd.daemon.protocol import HEARTBEAT_S, Stamper, Topics
+from placerd.daemon.planning.head import SHORTEST_PERIOD_S
 from placerd.daemon.reporter import Reporter
-from placerd.daemon.settings import Settings
-from placerd.daemon.source_handle import SourceHandle
-from placerd.daemon.status import Status, Totals
-from placerd.pipeline.child import Child
+from placerd.daemon.status.metrics import MetricsServer
+from placerd.daemon.status.notify import Notifier
+from placerd.daemon.status.status import Status, Totals
+from placerd.support import sockets
+from placerd.support.addresses import parse_address
+from placerd.support.child import Child
+from placerd.support.logs import set_level
+from placerd.support.periodic import Periodic
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from placerd.daemon.status import Status
-from placerd.demo.broker import embedded_broker
-from placerd.demo.node import Node, Sections
+from placerd.daemon.status.status import Status
 from placerd.demo.record import HEAD, PEER
-from placerd.demo.relay import LOOPBACK, Relay
+from placerd.demo.rig.broker import embedded_broker
+from placerd.demo.rig.node import Node, Sections
+from placerd.demo.rig.relay import LOOPBACK, Relay
 from placerd.demo.story import Chapter, Story
 
 # Until the story begins, so that nobody has to watch the model crawl to the peer.

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline import Client
-from placerd.pipeline.wire_arrays import Tensors
+from placerd.pipeline.protocol.wire_arrays import Tensors
 
 # Stages fuse their operators differently from the whole model, which moves the last digits.
 TOLERANCE_RATIO = 1e-4

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from placerd.core.errors import PlacerdError
-from placerd.core.logs import printable
 from placerd.core.observation import Observation
-from placerd.daemon.status import Status
+from placerd.daemon.status.status import Status
 from placerd.demo.cluster import Cluster, running_cluster
 from placerd.demo.feeder import Feeder
 from placerd.demo.interruption import Interruption
@@ -23,6 +22,7 @@ from placerd.demo.screen import Show
 from placerd.demo.story import Story
 from placerd.demo.summary import Summary, summarise
 from placerd.demo.workload import prepare_workload
+from placerd.support.logs import printable
 
 POLL_S = 0.25
 # Generous, for a large model on a slow machine. A daemon that dies is noticed at once.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from placerd.daemon.status import Status
+from placerd.daemon.status.status import Status
 from placerd.demo.story import Chapter, Story
 
 HEAD, PEER = NODES = ("head", "peer")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from placerd.demo.relay import BYTES_PER_S_PER_MBPS
+from placerd.demo.rig.relay import BYTES_PER_S_PER_MBPS
 
 REAL_TIME_CONSTANT_S = 80.0
 # A board then heats by up to 3 °C/s, which is the most that the guard is built for.

@@ -10,9 +10,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from placerd.core.logs import printable
 from placerd.demo.feeder import Feeder
 from placerd.demo.record import Moment, Record
+from placerd.support.logs import printable
 
 SUMMARY_VERSION = 1
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from placerd.core.logs import printable
 from placerd.core.plan import Route
 from placerd.demo.chart import Strip, into_columns
 from placerd.demo.record import HEAD, NODES, PEER, Moment, Record
+from placerd.demo.rig.virtual_board import LEVELS_KHZ
 from placerd.demo.story import CHAPTERS
-from placerd.demo.virtual_board import LEVELS_KHZ
+from placerd.support.logs import printable
 
 LABEL_WIDTH, VALUE_WIDTH = 14, 11
 MARGIN = LABEL_WIDTH + VALUE_WIDTH + 2

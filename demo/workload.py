@@ -14,12 +14,12 @@ from PIL import Image
 from placerd.core.errors import PlacerdError
 from placerd.demo.feeder import Sample
 from placerd.demo.resnet import WeightsUnavailableError, build_resnet18
-from placerd.pipeline.codecs import Tensors
-from placerd.pipeline.graph import InputError, ModelGraph
-from placerd.pipeline.messages import Preprocessing
-from placerd.pipeline.pictures import PICTURE, picture_input, preprocess
-from placerd.pipeline.source_frames import MAX_PICTURE_BYTES
-from placerd.pipeline.store import ModelStore
+from placerd.pipeline.model.graph import InputError, ModelGraph
+from placerd.pipeline.model.pictures import PICTURE, picture_input, preprocess
+from placerd.pipeline.model.store import ModelStore
+from placerd.pipeline.protocol.codecs import Tensors
+from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.source.frames import MAX_PICTURE_BYTES
 
 # More than are ever in flight, so that a result in the wrong place cannot pass for the right one.
 MADE_UP_FRAMES = 17

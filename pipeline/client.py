@@ -9,7 +9,7 @@ import numpy as np
 
 from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, UnavailableError
 from placerd.pipeline.client_session import Answer, Session
-from placerd.pipeline.wire_arrays import PICTURE, Tensors
+from placerd.pipeline.protocol.wire_arrays import PICTURE, Tensors
 
 DEFAULT_SOCKET = "/run/placerd/placerd.sock"
 MAX_IDLE_SESSIONS = 8

@@ -12,15 +12,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from placerd.pipeline import wire_arrays
 from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, UnavailableError
-from placerd.pipeline.wire import Inbox, Message, Outbox, WireError
-from placerd.pipeline.wire_arrays import Tensors
+from placerd.pipeline.protocol import wire_arrays
+from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES, Inbox, Message, Outbox, WireError
+from placerd.pipeline.protocol.wire_arrays import Tensors
 
 Answer = Tensors | FrameError
 
 RECONNECT_DELAY_MS = 100
-SEND_BUFFER_BYTES = 4 << 20
 # An input is kept until it is answered, and an answer until its turn. So these limits decide how
 # far a fast route can run ahead of a slow one.
 MAX_KEPT_FRAMES = 256

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.codecs import Array, Tensors
-from placerd.pipeline.picture_geometry import Size, place
-from placerd.pipeline.source_messages import SourceSettings
-from placerd.pipeline.user_code import blamed_on, load_function
+from placerd.pipeline.model.picture_geometry import Size, place
+from placerd.pipeline.protocol.codecs import Array, Tensors
+from placerd.pipeline.protocol.source_messages import SourceSettings
+from placerd.support.user_code import blamed_on, load_function
 
 MAX_CANDIDATES = 3000
 MAX_DETECTIONS = 300

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
+from placerd.core.cost.routes import usable_codecs
 from placerd.core.errors import PlacerdError
 from placerd.core.objectives import (
     DEFAULT_WEIGHTS,
@@ -25,12 +26,11 @@ from placerd.core.objectives import (
 )
 from placerd.core.observation import NodeView, Objective, Observation
 from placerd.core.plan import MAX_NODES, Codec, Plan, Route
-from placerd.core.routes import usable_codecs
 from placerd.core.validation import fitting_route, routes_can_run
-from placerd.simulation.cluster import SimulatedCluster
-from placerd.simulation.episode import Cluster
-from placerd.simulation.live import LiveCluster
 from placerd.simulation.scenarios import OBJECTIVES, training_scenario
+from placerd.simulation.simulator.cluster import SimulatedCluster
+from placerd.simulation.simulator.episode import Cluster
+from placerd.simulation.simulator.live import LiveCluster
 from placerd.simulation.world import Scenario
 
 Features = NDArray[np.float32]

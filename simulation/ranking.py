@@ -6,11 +6,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from placerd.core.board import BoardSpec, BoardState, PowerModel, Reading, Verdict
+from placerd.core.cost.routes import usable_codecs
 from placerd.core.observation import Goal, Link, NodeView, Observation, Traffic
 from placerd.core.plan import Plan, Precision, Route
 from placerd.core.planner import Planner
 from placerd.core.profile import ModelProfile
-from placerd.core.routes import usable_codecs
 from placerd.simulation.tables import SplitEstimate, SplitTable
 
 ROUND_TRIP_MS = 2.0

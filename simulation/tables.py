@@ -11,7 +11,7 @@ from msgspec import Struct
 from placerd.core.errors import PlacerdError
 from placerd.core.profile import Block, ModelProfile
 from placerd.simulation.models import transfer_costs
-from placerd.simulation.spreadsheet import Row, read_rows
+from placerd.support.spreadsheet import Row, read_rows
 
 BATCH_SIZE = 8
 """ParetoPipe's times and sizes are for this many frames."""

@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from placerd.core.errors import PlacerdError
-from placerd.simulation.spreadsheet import Row, read_rows
 from placerd.simulation.traces import Trace
+from placerd.support.spreadsheet import Row, read_rows
 
 
 def read_traces(path: Path) -> dict[str, Trace]:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from placerd.agents.progress import EpisodeRecord, EpisodeTally
-from placerd.agents.settings import TrainingSettings
-from placerd.agents.trainee import Trainee
+from placerd.agents.training.progress import EpisodeRecord, EpisodeTally
+from placerd.agents.training.settings import TrainingSettings
+from placerd.agents.training.trainee import Trainee
 from placerd.core.objectives import idle_power_w, reward_terms
 from placerd.core.observation import Observation, Traffic
 from placerd.core.planner import Planner
-from placerd.simulation.cluster import Outcome, SimulatedCluster
 from placerd.simulation.scenarios import training_scenario
+from placerd.simulation.simulator.cluster import Outcome, SimulatedCluster
 
 # So long that rounding to whole frames is lost in it.
 LONG_WINDOW_S = 1e6

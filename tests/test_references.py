@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from msgspec import inspect as schema
 
-from placerd.daemon.config import Config
-from placerd.daemon.config_file import KEYS, parse_config
-from placerd.daemon.config_rules import POLICIES, TASKS
-from placerd.daemon.metric_families import metric_families
-from placerd.daemon.reload import RELOADABLE_KEYS
+from placerd.daemon.config.config import Config
+from placerd.daemon.config.file import KEYS, parse_config
+from placerd.daemon.config.reload import RELOADABLE_KEYS
+from placerd.daemon.config.rules import POLICIES, TASKS
+from placerd.daemon.status.metric_families import metric_families
 from tests.support.statuses import busy_totals, head_status
 
 REPOSITORY = Path(__file__).parents[1]
@@ -69,8 +69,8 @@ def test_the_metrics_reference_has_every_alert():
 def test_every_problem_code_is_explained():
     sources = (
         path.read_text()
-        for package in ("controllers", "daemon")
-        for path in (REPOSITORY / package).glob("*.py")
+        for package in ("admin", "controllers", "daemon", "pipeline")
+        for path in (REPOSITORY / package).rglob("*.py")
     )
     codes = {code for source in sources for code in re.findall(r'\bcode="(\w+)"', source)}
     rows = [*table("troubleshooting.md", "Code"), *table("boards.md", "Code")]

@@ -13,9 +13,9 @@ from placerd.agents.classic import PlannerPolicy, RandomPolicy
 from placerd.agents.dqn import DqnPolicy
 from placerd.agents.network import LARGEST_CORRECTION
 from placerd.core.planner import Planner
-from placerd.simulation.cluster import SimulatedCluster
-from placerd.simulation.episode import run_episode, summarise
 from placerd.simulation.held_out import evaluation_scenarios
+from placerd.simulation.simulator.cluster import SimulatedCluster
+from placerd.simulation.simulator.episode import run_episode, summarise
 from placerd.simulation.traces import Trace
 from tests.support.observations import make_observation
 
@@ -84,7 +84,8 @@ def test_a_damaged_checkpoint_is_an_error_unless_a_daemon_must_go_on(tmp_path):
 
 def test_deciding_and_supervising_a_learner_need_no_torch():
     code = (
-        "import sys, placerd.agents.dqn, placerd.daemon.learner; assert 'torch' not in sys.modules"
+        "import sys, placerd.agents.dqn, placerd.daemon.children.learner;"
+        "assert 'torch' not in sys.modules"
     )
 
     subprocess.run([sys.executable, "-P", "-c", code], check=True)

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 from placerd.core.signing import Signer
-from placerd.daemon.command_gate import SignedCommand
-from placerd.daemon.commands import parse_command
-from placerd.daemon.protocol import Announcement, Offer, Topics
-from placerd.pipeline import callers, codecs, wire_arrays
-from placerd.pipeline.link_messages import LinkMessage
-from placerd.pipeline.tls import make_context
-from placerd.pipeline.wire import Inbox, Outbox
+from placerd.daemon.commands.commands import parse_command
+from placerd.daemon.commands.gate import SignedCommand
+from placerd.daemon.mqtt.protocol import Announcement, Offer, Topics
+from placerd.pipeline.link.tls import make_context
+from placerd.pipeline.protocol import codecs, wire_arrays
+from placerd.pipeline.protocol.link_messages import LinkMessage
+from placerd.pipeline.protocol.wire import Inbox, Outbox
+from placerd.pipeline.worker import callers
 from tests.compat.samples import FIXTURES, KEY, arrays, losses
 
 SIGNED = json.loads((FIXTURES / "mqtt/signed.json").read_text())

@@ -10,13 +10,13 @@ import pytest
 import safetensors.numpy
 
 from placerd.agents.checkpoint import read_checkpoint
-from placerd.agents.progress import EpisodeRecord
-from placerd.controllers.limits import SavedLimits
-from placerd.daemon.config_file import masked, parse_config
-from placerd.daemon.learner import LearningPolicy
-from placerd.pipeline.profiler_cache import read_profile
-from placerd.pipeline.stages import StageSession
-from placerd.pipeline.store import ModelStore
+from placerd.agents.training.progress import EpisodeRecord
+from placerd.controllers.clocks.limits import SavedLimits
+from placerd.daemon.children.learner import LearningPolicy
+from placerd.daemon.config.file import masked, parse_config
+from placerd.pipeline.engines.stages import StageSession
+from placerd.pipeline.model.store import ModelStore
+from placerd.pipeline.profiling.cache import read_profile
 from tests.compat.samples import FIXTURES, arrays, losses
 from tests.support.models import assert_same_outputs
 

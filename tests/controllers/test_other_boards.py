@@ -2,7 +2,7 @@
 
 import pytest
 
-from placerd.controllers.temperature import Thermometer
+from placerd.controllers.sensors.temperature import Thermometer
 from tests.support.boards import CPUFREQ, codes, limits_khz, open_board, put, tick
 
 

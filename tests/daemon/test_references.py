@@ -1,8 +1,8 @@
 """The command and MQTT references say what the code does."""
 
 from placerd.cli.main import SUBCOMMANDS
-from placerd.daemon.commands import COMMANDS
-from placerd.daemon.status import Status
+from placerd.daemon.commands.commands import COMMANDS
+from placerd.daemon.status.status import Status
 from tests.test_references import quoted, table
 
 

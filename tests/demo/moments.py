@@ -1,7 +1,7 @@
 """Made-up recordings of the demo, for testing what is drawn and counted from them."""
 
 from placerd.core.plan import Route
-from placerd.daemon.status import ModelStatus, PlanStatus
+from placerd.daemon.status.status import ModelStatus, PlanStatus
 from placerd.demo.record import Moment, Record
 from placerd.demo.story import Story
 from tests.support.statuses import head_status, peer_status

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from placerd.pipeline import Client, FrameError, FrameTimeoutError, UnavailableError, wire
-from placerd.pipeline.callers import MAX_CALLERS
+from placerd.pipeline import Client, FrameError, FrameTimeoutError, UnavailableError
 from placerd.pipeline.client_session import GIVE_UP_AFTER_DEATHS
-from placerd.pipeline.messages import ModelRefused, Preprocessing
+from placerd.pipeline.protocol import wire
+from placerd.pipeline.protocol.messages import ModelRefused, Preprocessing
+from placerd.pipeline.worker.callers import MAX_CALLERS
 from tests.support.load import Load
 from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
 from tests.support.waiting import wait_for

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.messages import Preprocessing
-from placerd.pipeline.source_messages import SourceSettings, preprocessing_for
+from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.source_messages import SourceSettings, preprocessing_for
 from placerd.pipeline.tasks import Picture, load_task
 from placerd.pipeline.tasks_labels import read_labels
 

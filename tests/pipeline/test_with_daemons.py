@@ -6,9 +6,9 @@ import signal
 import pytest
 from PIL import Image
 
-from placerd.daemon.views import MEMORY_RESERVE_BYTES
+from placerd.daemon.planning.views import MEMORY_RESERVE_BYTES
 from placerd.pipeline import Client, FrameError
-from placerd.pipeline.store import ModelStore
+from placerd.pipeline.model.store import ModelStore
 from tests.support.boards import put
 from tests.support.broker import Listener
 from tests.support.cluster import Cluster, problem_codes

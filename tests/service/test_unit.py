@@ -3,8 +3,8 @@
 import subprocess
 from pathlib import Path
 
+from placerd.admin.install_files import packaged
 from placerd.cli.main import EXIT_BAD_CONFIG
-from placerd.daemon.install_files import packaged
 from tests.support.system import require_program
 
 REPOSITORY = Path(__file__).parents[2]

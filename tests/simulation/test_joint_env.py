@@ -8,9 +8,9 @@ from gymnasium.utils.env_checker import check_env
 from placerd.core.errors import PlacerdError
 from placerd.core.objectives import RewardWeights
 from placerd.core.validation import check_plan
-from placerd.simulation.cluster import SimulatedCluster
 from placerd.simulation.joint_env import JointEnv, plan_for
 from placerd.simulation.scenarios import training_scenario
+from placerd.simulation.simulator.cluster import SimulatedCluster
 from tests.support.scenarios import pis
 
 HOME_FAST, HOME_SLOW, HALVES_FAST = [8, 0, 0, 5, 5], [8, 0, 0, 0, 0], [4, 0, 0, 5, 5]

@@ -7,7 +7,6 @@ import pytest
 from placerd.core.observation import Observation
 from placerd.core.planner import Planner
 from placerd.simulation.boards import COOLINGS
-from placerd.simulation.cluster import SimulatedCluster
 from placerd.simulation.held_out import CASES, evaluation_scenarios, unmodelled_scenarios
 from placerd.simulation.scenarios import (
     TRAINING_COOLINGS,
@@ -15,6 +14,7 @@ from placerd.simulation.scenarios import (
     TRAINING_MODELS,
     training_scenario,
 )
+from placerd.simulation.simulator.cluster import SimulatedCluster
 from placerd.simulation.traces import Trace
 
 

@@ -3,8 +3,8 @@ import statistics
 import pytest
 
 from placerd.agents.history import RewardMeter
-from placerd.simulation.cluster import SimulatedCluster
 from placerd.simulation.held_out import evaluation_scenarios
+from placerd.simulation.simulator.cluster import SimulatedCluster
 from placerd.simulation.training import exact_reward
 
 

@@ -1,6 +1,6 @@
 from placerd.core.board import BoardSpec, BoardState, PowerModel, Reading, Verdict
-from placerd.daemon.protocol import Announcement, Following, Stamp
-from placerd.pipeline.messages import Address
+from placerd.daemon.mqtt.protocol import Announcement, Following, Stamp
+from placerd.support.addresses import Address
 
 BOARD = BoardState(
     spec=BoardSpec(

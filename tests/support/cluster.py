@@ -14,7 +14,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from placerd.core.errors import PlacerdError
-from placerd.daemon.control_socket import request
+from placerd.daemon.commands.control_socket import request
 from tests.support.boards import make_board
 from tests.support.broker import Mosquitto
 from tests.support.system import PLACERD, free_port

@@ -7,9 +7,9 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from placerd.pipeline import codecs
-from placerd.pipeline.stages import StageSession
-from placerd.pipeline.store import ModelStore
+from placerd.pipeline.engines.stages import StageSession
+from placerd.pipeline.model.store import ModelStore
+from placerd.pipeline.protocol import codecs
 
 
 class Builder:

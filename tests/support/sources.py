@@ -11,14 +11,14 @@ import time
 import av
 import numpy as np
 
-from placerd.pipeline.child import Child
-from placerd.pipeline.messages import Preprocessing
-from placerd.pipeline.source_messages import (
+from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.source_messages import (
     SourceEvent,
     SourceOrders,
     SourceResult,
     SourceSettings,
 )
+from placerd.support.child import Child
 from tests.support.waiting import wait_for
 from tests.support.workers import workers
 
@@ -27,7 +27,7 @@ class SourceRig:
     def __init__(self, worker, uri, **settings):
         self.events = []
         self.child = Child(
-            "placerd.pipeline.source",
+            "placerd.pipeline.source.source",
             settings=SourceSettings(uri=str(uri), socket_path=worker.socket_path, **settings),
             event_type=SourceEvent,
             on_event=self.events.append,

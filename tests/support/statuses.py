@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from placerd.core.plan import Route
 from placerd.core.prediction import Prediction
 from placerd.core.problem import Problem
-from placerd.daemon.status import (
+from placerd.daemon.status.status import (
     DomainStatus,
     FrameStatus,
     ModelStatus,
@@ -14,7 +14,7 @@ from placerd.daemon.status import (
     Status,
     Totals,
 )
-from placerd.pipeline.messages import LATENCY_BUCKETS_S
+from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S
 
 _BOARD = {
     "board": "Raspberry Pi 4 Model B",

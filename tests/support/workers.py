@@ -12,9 +12,7 @@ from msgspec.structs import replace
 from placerd.core.observation import Traffic
 from placerd.core.plan import Plan
 from placerd.pipeline import Client
-from placerd.pipeline.child import Child
-from placerd.pipeline.messages import (
-    Address,
+from placerd.pipeline.protocol.messages import (
     Orders,
     Profiled,
     Report,
@@ -22,6 +20,8 @@ from placerd.pipeline.messages import (
     WorkerEvent,
     WorkerSettings,
 )
+from placerd.support.addresses import Address
+from placerd.support.child import Child
 from tests.support.waiting import wait_for
 
 KEY = b"k" * 32
@@ -43,7 +43,7 @@ class WorkerRig:
         self._listener = listener or socket.create_server(("127.0.0.1", 0))
         self.address = Address(*self._listener.getsockname()[:2])
         self.child = Child(
-            "placerd.pipeline.worker",
+            "placerd.pipeline.worker.worker",
             settings=WorkerSettings(
                 node=name,
                 state_dir=str(self.state_dir),

@@ -1,0 +1,1 @@
+"""One-off jobs: checking a board, installing the service, and reaching other nodes."""

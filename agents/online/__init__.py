@@ -1,0 +1,1 @@
+"""Learning on a cluster that is in service."""

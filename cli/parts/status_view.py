@@ -1,0 +1,183 @@
+"""Draws a node's status: the cluster, the plan, and why that plan."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from placerd.core.plan import Route
+from placerd.core.prediction import Bottleneck
+from placerd.daemon.status.status import BoardStatus, PeerStatus, PlanStatus, Status
+from placerd.support.logs import printable
+
+_UNKNOWN = "-"
+
+_HELD_BACK_BY: dict[Bottleneck, str] = {
+    "compute": "Held back by compute: the slowest stage sets the pace.",
+    "link": "Held back by the link: tensors take longer to send than to compute.",
+    "heat": "Held back by heat: a higher clock would pass a temperature limit.",
+    "memory": "Held back by memory: a better placement does not fit.",
+    "demand": "Nothing holds it back: it delivers all that is asked for.",
+}
+_GUARD_NOTES = {"heat": "guard: too hot", "no_temperature": "guard: no temperature"}
+
+
+def render(status: Status) -> RenderableType:
+    return Group(*_summary(status), _nodes(status), *_why(status), *_problems(status))
+
+
+def _text(words: str, style: str = "") -> Text:
+    """Names come from other nodes, so they are never markup or control codes."""
+    return Text(printable(words), style=style)
+
+
+def _lines(lines: Iterable[str], style: str = "") -> Text:
+    return Text("\n".join(map(printable, lines)) or _UNKNOWN, style=style)
+
+
+def _figure(value: float | None, pattern: str) -> str:
+    return _UNKNOWN if value is None else pattern.format(value)
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _summary(status: Status) -> Iterator[Text]:
+    broker = {None: "no broker", True: "broker connected", False: "broker unreachable"}
+    yield _text(
+        f"{status.node}: {status.role} in cluster {status.cluster}, "
+        f"{broker[status.broker_connected]}",
+        "bold",
+    )
+    if status.paused:
+        yield _text("Paused: clocks as found, plan frozen, guard still on.", "yellow")
+    if status.dry_run:
+        yield _text("Dry run: no clock is changed.", "yellow")
+    if status.overrides:
+        yield _text(f"Overrides: {msgspec.json.encode(status.overrides).decode()}", "yellow")
+    if model := status.model:
+        size = f"{model.blocks} blocks" if model.blocks else "not profiled yet"
+        yield _text(f"{model.name} ({size}), policy {status.policy}, objective {status.objective}")
+        yield from _frames(status)
+    elif status.frames.computed_here:
+        yield _text(f"{status.frames.computed_here} frames computed here.")
+
+
+def _frames(status: Status) -> Iterator[Text]:
+    frames = status.frames
+    yield _text(
+        f"{frames.fps:.1f} frames/s, {_figure(frames.latency_ms, '{:.0f}')} ms each; "
+        f"{frames.delivered} delivered, {frames.failed} failed, {frames.dropped} dropped, "
+        f"{frames.rerun} rerun"
+    )
+    limits = ((status.target_fps, "{:g} frames/s"), (status.max_latency_ms, "at most {:g} ms"))
+    if targets := [pattern.format(value) for value, pattern in limits if value]:
+        verdicts = {None: ("not measured yet", ""), True: ("met", "green")}
+        verdict, style = verdicts.get(status.target_met, ("missed", "red"))
+        yield _text(f"Target ({', '.join(targets)}): {verdict}", style)
+
+
+def _nodes(status: Status) -> Table:
+    table = _table("node", "°C/limit", "MHz/limit", "load", "power", "link", "")
+    for board in (status, *status.peers):
+        hot = (board.temperature_c or 0) > board.temperature_limit_c
+        temperature = f"{_figure(board.temperature_c, '{:.1f}')}/{board.temperature_limit_c:g}"
+        about = "~" if board.power_source == "estimated" else ""
+        table.add_row(
+            _text(board.node, "bold"),
+            _text(temperature, "red" if hot else ""),
+            _lines(_clocks(board)),
+            f"{board.load_ratio:.0%}",
+            f"{about}{board.power_w:.1f} W",
+            _lines(_link(board)),
+            Text("\n").join(_notes(board)),
+        )
+    return table
+
+
+def _clocks(board: BoardStatus) -> Iterable[str]:
+    """One line for each different pair, since a PC has a domain for every thread."""
+    return dict.fromkeys(
+        f"{_figure(domain.actual_mhz, '{:.0f}')}/{_figure(domain.limit_mhz, '{:.0f}')}"
+        for domain in board.frequency_domains
+    )
+
+
+def _link(board: BoardStatus) -> Iterator[str]:
+    if isinstance(board, PeerStatus) and board.bandwidth_mbps is not None:
+        yield f"{board.bandwidth_mbps:.1f} Mbit/s"
+        yield _figure(board.round_trip_ms, "{:.1f} ms")
+
+
+def _notes(board: BoardStatus) -> Iterator[Text]:
+    if board.serving:
+        yield _text(f"serves {board.serving}")
+    if board.guard:
+        yield _text(_GUARD_NOTES[board.guard], "yellow")
+    if board.shedding:
+        yield _text("takes no work", "red")
+    for reason in board.throttled:
+        yield _text(f"firmware: {reason.replace('_', ' ')}", "red")
+
+
+def _why(status: Status) -> Iterator[RenderableType]:
+    if not status.plan:
+        return
+    if not status.plan.routes:
+        yield _text("No node can run the model now.", "bold red")
+        return
+    if predicted := status.plan.predicted:
+        yield _text(_HELD_BACK_BY[predicted.bottleneck], "bold")
+    table = _table("plan", "routes", "MHz", "fps", "ms", "W", "°C", "held by")
+    table.add_row("now", *_plan_cells(status.plan), style="bold")
+    if status.pending_plan:
+        table.add_row("next", *_plan_cells(status.pending_plan))
+    for rank, plan in enumerate(_distinct(status.plan, status.runners_up), start=2):
+        table.add_row(f"#{rank}", *_plan_cells(plan))
+    yield table
+    yield _text("These are predictions: W of all nodes, °C of the hottest.", "dim")
+
+
+def _distinct(current: PlanStatus, runners_up: Iterable[PlanStatus]) -> Iterator[PlanStatus]:
+    """Plans whose shares differ by under a percent would look like the same row twice."""
+    seen = {_description(current)}
+    for plan in runners_up:
+        if _description(plan) not in seen:
+            seen.add(_description(plan))
+            yield plan
+
+
+def _description(plan: PlanStatus) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The lines for its routes, and for its clocks."""
+    return tuple(map(_route, plan.routes)), tuple(
+        f"{node} {'+'.join(dict.fromkeys(f'{mhz:.0f}' for mhz in clocks.values()))}"
+        for node, clocks in plan.clocks_mhz.items()
+        if clocks
+    )
+
+
+def _plan_cells(plan: PlanStatus) -> Iterator[RenderableType]:
+    yield from map(_lines, _description(plan))
+    if predicted := plan.predicted:
+        yield from (f"{predicted.fps:.1f}", f"{predicted.latency_ms:.0f}")
+        yield f"{predicted.power_w:.1f}"
+        yield _figure(max(predicted.temperature_c.values(), default=None), "{:.0f}")
+        yield predicted.bottleneck
+
+
+def _route(route: Route) -> str:
+    share = f"{route.share:.0%} " if route.share < 1 else ""
+    codecs = dict.fromkeys(stage.codec for stage in route.stages if stage.codec != "raw")
+    return " ".join((share + route.label, *codecs))
+
+
+def _problems(status: Status) -> Iterator[Text]:
+    for problem in status.problems:
+        yield _text(f"! {problem}", "yellow")

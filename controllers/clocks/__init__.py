@@ -1,0 +1,1 @@
+"""Setting a board's clocks through cpufreq, and putting them back."""

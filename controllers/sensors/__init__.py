@@ -1,0 +1,1 @@
+"""Reading a board's temperature, power, load and throttling."""

@@ -1,0 +1,108 @@
+"""What clients want, judged over enough frames to tell and remembered while they are away."""
+
+import math
+
+from msgspec import Struct
+
+from placerd.core.cost.estimators import WeightedMean
+from placerd.core.objectives import blocked_ratio
+from placerd.core.observation import Goal, Traffic
+
+# A window closes when it holds this many frames, so one frame more or less changes little.
+WINDOW_FRAMES = 8
+IDLE_AFTER_S = 10.0
+MEMORY_FRAMES = 25.0
+# A rate this many times off its estimate is a new load, not noise.
+JUMP = 1.4
+# By Little's law, summed latency over time is the number of frames under way.
+ONE_AT_A_TIME_BELOW = 1.02
+ONE_AT_A_TIME_AFTER_S = 3.0
+# Such a client offers whatever its route can carry. Headroom above that would only send some of
+# its frames a slower way.
+SELF_PACED_RATIO = 0.9
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    offered_fps: float
+    """Infinite while clients take all that they can get, and before the first frame."""
+    required_fps: float
+    """The capacity that the goal calls for. Infinite when more is always better."""
+    one_at_a_time: bool = False
+    """Each frame is back before the next sets out, so only a shorter latency adds frames."""
+    idle: bool = False
+    """No frame has come for a while. The rates are those of the last that did."""
+
+
+class DemandTracker:
+    def __init__(self) -> None:
+        self._offered: WeightedMean | None = None
+        self._open_frames = 0
+        self._open_s = 0.0
+        self._wanted_fps: float | None = None
+        """Set while clients are blocked."""
+        self._one_at_a_time_s = 0.0
+        self._idle_s = 0.0
+
+    def observe(self, traffic: Traffic) -> None:
+        blocked = blocked_ratio(traffic)
+        self._count(traffic)
+        if not (blocked or traffic.delivered_frames or traffic.offered_frames):
+            self._idle_s += traffic.window_s
+            return
+        self._idle_s = 0.0
+        self._wanted_fps = self._guess_wanted_fps(traffic, blocked) if blocked else None
+        # One frame's latency may belong to the window before.
+        under_way_s = traffic.latency_s - (traffic.latency_ms or 0.0) / 1000
+        if blocked or under_way_s > ONE_AT_A_TIME_BELOW * traffic.window_s:
+            self._one_at_a_time_s = 0.0
+        else:
+            self._one_at_a_time_s += traffic.window_s
+
+    def demand(self, goal: Goal) -> Demand:
+        seen_fps = self._offered.value if self._offered else self._first_guess_fps()
+        offered_fps = seen_fps if self._wanted_fps is None else math.inf
+        one_at_a_time = self._one_at_a_time_s >= ONE_AT_A_TIME_AFTER_S
+        if goal.objective == "throughput":
+            required_fps = math.inf
+        elif goal.objective == "latency" and one_at_a_time:
+            required_fps = goal.target_fps or SELF_PACED_RATIO * seen_fps
+        else:
+            required_fps = goal.target_fps or self._wanted_fps or seen_fps
+        return Demand(
+            offered_fps=offered_fps,
+            required_fps=required_fps,
+            one_at_a_time=one_at_a_time,
+            idle=self._idle_s > IDLE_AFTER_S,
+        )
+
+    def _first_guess_fps(self) -> float:
+        """Until a window has closed, one more frame may be just about to come."""
+        if not (self._open_frames and self._open_s):
+            return math.inf
+        return (self._open_frames + 1) / self._open_s
+
+    def _guess_wanted_fps(self, traffic: Traffic, blocked: float) -> float:
+        if self._offered is None:
+            return math.inf
+        if traffic.offered_frames > traffic.delivered_frames + 1:
+            # A live source counts what it drops, so its rate is known.
+            return max(self._offered.value, traffic.offered_frames / traffic.window_s)
+        return max(self._offered.value, traffic.fps) * (1 + blocked)
+
+    def _count(self, traffic: Traffic) -> None:
+        if not (self._offered or self._open_frames or traffic.offered_frames):
+            return
+        self._open_frames += traffic.offered_frames
+        self._open_s += traffic.window_s
+        if self._open_frames < WINDOW_FRAMES and self._open_s < IDLE_AFTER_S:
+            return
+        frames, window_s = self._open_frames, self._open_s
+        self._open_frames, self._open_s = 0, 0.0
+        if not frames or not window_s:
+            return
+        fps = frames / window_s
+        if self._offered is None or not 1 / JUMP < fps / self._offered.value < JUMP:
+            memory_s = max(MEMORY_FRAMES / fps, 2 * window_s)
+            self._offered = WeightedMean(fps, prior_weight=window_s, memory=memory_s)
+        else:
+            self._offered.add(fps, window_s)

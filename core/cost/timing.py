@@ -1,0 +1,97 @@
+"""How long one node takes for any stage at any clock, learned from the stages that it has run.
+
+    time = profile's time × node's factor × region's factor × clock ratio ** −exponent
+
+The node's factor moves quickly, as when another program starts. Those of the model's regions move
+slowly, and take up what is special about a stage: fusion, caches, a different kind of processor.
+"""
+
+import math
+
+import numpy as np
+
+from placerd.core.cost.estimators import Floats, Kalman
+from placerd.core.profile import ModelProfile
+
+REGIONS = 6
+# From 600 to 1500 MHz, CNNs on a Pi speed up 1.7 to 2.4 times: exponents of 0.6 to 0.95.
+PRIOR_EXPONENT = 0.87
+LOWEST_EXPONENT, HIGHEST_EXPONENT = 0.2, 1.1
+# The state is the log of the node's factor, the exponent, and the logs of the regions' factors.
+PRIOR_DEVIATION = np.array([0.4, 0.12, *[0.12] * REGIONS])
+DRIFT_PER_S = np.array([0.03, 0.002, *[0.002] * REGIONS]) ** 2
+FRAME_DEVIATION = 0.12
+WINDOW_DEVIATION = 0.02
+# A node that was dropped for being slow shows nothing new. Forgetting gets it another try.
+FORGET_UNUSED_S = 60.0
+SHORTEST_BLOCK_S = 1e-7
+
+
+class BlockTimes:
+    """A profile's times, at the clock at which it was measured, grouped into regions."""
+
+    def __init__(self, profile: ModelProfile) -> None:
+        times_s = np.array([block.time_ms / 1000 for block in profile.blocks])
+        times_s = np.maximum(times_s, SHORTEST_BLOCK_S)
+        middles = (np.cumsum(times_s) - times_s / 2) / times_s.sum()
+        by_region = np.zeros((len(times_s) + 1, REGIONS))
+        by_region[np.arange(len(times_s)) + 1, (middles * REGIONS).astype(int)] = times_s
+        self.elapsed_s: Floats = by_region.cumsum(axis=0)
+        """By split and region, the time of the blocks before that split."""
+        self.log_clock_ratio = math.log(profile.clock_ratio)
+
+
+class NodeTiming:
+    def __init__(self, slowness: float) -> None:
+        self._prior = math.log(slowness)
+        prior = np.array([self._prior, PRIOR_EXPONENT, *[0.0] * REGIONS])
+        self._filter = Kalman(prior, PRIOR_DEVIATION)
+
+    @property
+    def exponent(self) -> float:
+        return min(max(float(self._filter.mean[1]), LOWEST_EXPONENT), HIGHEST_EXPONENT)
+
+    @property
+    def slowness(self) -> float:
+        return math.exp(self._filter.mean[0])
+
+    def elapsed_s(self, blocks: BlockTimes) -> Floats:
+        """By split, the time of the blocks before it, at this node's top clock."""
+        state = self._filter.mean
+        factors: Floats = np.exp(state[2:] + (state[0] + self.exponent * blocks.log_clock_ratio))
+        return blocks.elapsed_s @ factors
+
+    def wait(self, elapsed_s: float, slowness: float, *, used: bool) -> None:
+        """Let time pass. `slowness` is the first guess, which may have been revised."""
+        self._filter.drift(DRIFT_PER_S * elapsed_s)
+        excess = self._filter.mean[0] - self._prior
+        if not used and excess > 0:
+            excess *= math.exp(-elapsed_s / FORGET_UNUSED_S)
+        if not used:
+            self._prior = math.log(slowness)
+        self._filter.mean[0] = self._prior + excess
+
+    def learn(
+        self,
+        regions_s: Floats,
+        measured_s: float,
+        *,
+        frames: int,
+        log_slowdown: float,
+        clock_doubt: float,
+    ) -> None:
+        """Correct from a stage's mean time, given the profile's time for it in each region.
+
+        `log_slowdown` is the log of the profile's clock over the real one, and `clock_doubt` is
+        how far off that may be because the clock changed within the window.
+        """
+        state = self._filter.mean
+        parts = regions_s * np.exp(state[2:])
+        total_s = float(parts.sum())
+        error = math.log(measured_s / total_s) - state[0] - state[1] * log_slowdown
+        noise = FRAME_DEVIATION**2 / frames + WINDOW_DEVIATION**2 + clock_doubt**2
+        gradient = np.concatenate(((1.0, log_slowdown), parts / total_s))
+        if error**2 > 9 * noise:
+            # A sudden change is the node's, not the model's or the clock's.
+            self._filter.drift(np.eye(1, len(state))[0] * error**2 / 4)
+        self._filter.correct(error, gradient, noise)

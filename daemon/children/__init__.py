@@ -1,0 +1,1 @@
+"""The processes that the control process keeps alive."""

@@ -1,0 +1,142 @@
+"""The control process's view of its worker."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from placerd.core.plan import Span
+from placerd.core.problem import Problem
+from placerd.core.profile import ModelProfile
+from placerd.daemon.children.stage_crashes import Blame
+from placerd.pipeline.protocol.messages import (
+    ModelRefused,
+    Orders,
+    Profiled,
+    Report,
+    Trying,
+    WorkerEvent,
+    WorkerSettings,
+)
+from placerd.support.child import Child
+
+log = logging.getLogger(__name__)
+
+FROZEN_AFTER_S = 3.0
+# No step of loading a model keeps a worker from reporting for this long, even on a slow card.
+HUNG_AFTER_S = 600.0
+MAX_UNREAD_EVENTS = 4096
+
+
+class WorkerHandle:
+    """Collects events on the child's thread, for `poll` to digest on the agent's."""
+
+    def __init__(self, settings: WorkerSettings, *, wake: Callable[[], None]) -> None:
+        self.report = Report()
+        """The latest; empty while there is no worker."""
+        self.reported_s = time.monotonic()
+        self.profile: ModelProfile | None = None
+        self.restarts = 0
+        self._refusal: str | None = None
+        self._blame = Blame()
+        self._wake = wake
+        self._events: deque[tuple[float, WorkerEvent | None]] = deque(maxlen=MAX_UNREAD_EVENTS)
+        self._gist: object = None
+        self._activity: tuple[int, int] | None = None
+        self._active_s = self.reported_s
+        self._killed_pid: int | None = None
+        self.child = Child(
+            "placerd.pipeline.worker.worker",
+            settings=settings,
+            event_type=WorkerEvent,
+            on_event=self._collect,
+            on_exit=lambda _status: self._collect(None),
+            pass_fds=[fd for fd in (settings.client_fd, settings.link_fd) if fd is not None],
+        )
+
+    @property
+    def problems(self) -> list[Problem]:
+        models = filter(None, (self.report.own, self.report.served))
+        errors = dict.fromkeys(filter(None, (self._refusal, *(model.error for model in models))))
+        problems = [Problem(code="model", message=error) for error in errors]
+        for peer, error in self.report.link_errors.items():
+            problems.append(Problem(code="no_link", message=f"No tensor link to {peer}: {error}"))
+        return problems
+
+    @property
+    def linked(self) -> set[str]:
+        return {link.receiver for link in self.report.links}
+
+    @property
+    def head_heard_s(self) -> float | None:
+        silent_s = self.report.head_silent_s
+        return None if silent_s is None else self.reported_s - silent_s
+
+    def banned(self, now_s: float) -> dict[str, tuple[Span, ...]]:
+        return self._blame.banned(now_s)
+
+    def order(self, orders: Orders) -> None:
+        self.child.order(orders)
+
+    def poll(self, now_s: float) -> list[Report]:
+        """Catch up with the worker, and return its reports since the last call."""
+        reports = []
+        while self._events:
+            time_s, event = self._events.popleft()
+            self._digest(event, time_s)
+            if isinstance(event, Report):
+                reports.append(event)
+        self._restart_if_frozen(now_s)
+        return reports
+
+    def _collect(self, event: WorkerEvent | None) -> None:
+        self._events.append((time.monotonic(), event))
+        gist: object = event
+        if isinstance(event, Report):
+            gist = (event.own, event.served, {link.receiver for link in event.links})
+        if gist != self._gist:
+            self._gist = gist
+            self._wake()
+
+    def _digest(self, event: WorkerEvent | None, time_s: float) -> None:
+        match event:
+            case Report():
+                self.report, self.reported_s = event, time_s
+                self._blame.note_report(event, time_s)
+            case Profiled():
+                self.profile, self._refusal = event.profile, None
+            case Trying():
+                self._blame.note_trying(event, time_s)
+            case ModelRefused():
+                self.profile, self._refusal = None, event.error
+            case None:
+                self.report, self.reported_s = Report(), time_s
+                self.restarts += 1
+                self._killed_pid = None
+                self._blame.note_death(time_s)
+
+    def _restart_if_frozen(self, now_s: float) -> None:
+        """A worker that is loading a model is silent too, but it uses the CPU or the disk."""
+        pid = self.child.pid
+        if pid is None or pid == self._killed_pid or now_s - self.reported_s < FROZEN_AFTER_S / 2:
+            return
+        activity = _activity(pid)
+        if activity is None or activity != self._activity:
+            self._activity, self._active_s = activity, now_s
+        is_frozen = now_s - max(self._active_s, self.reported_s) > FROZEN_AFTER_S
+        if is_frozen or now_s - self.reported_s > HUNG_AFTER_S:
+            log.warning("the worker is frozen; killing it")
+            self._killed_pid = pid
+            self.child.kill()
+
+
+def _activity(pid: int) -> tuple[int, int] | None:
+    """A value that stands still only while the process does. None if it has an excuse."""
+    # Not psutil, which the guard's thread points at the board's own /proc.
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (OSError, ValueError):
+        return None
+    user_ticks, system_ticks = map(int, fields[10:12])
+    return None if state == "D" else (pid, user_ticks + system_ticks)

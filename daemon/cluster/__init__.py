@@ -1,0 +1,1 @@
+"""The cluster's members, and the leases between heads and peers."""

@@ -1,0 +1,72 @@
+"""Which peers a head asks for, when several heads share them.
+
+There is no arbiter. Each head leaves a peer to any rival that needs it more, by a rule that all
+apply alike. Every such move evens out the numbers held, so the moves come to an end. A peer that
+a head cannot use counts for nothing there, and the head keeps it only while nobody else would.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Container, Mapping
+
+from placerd.core.plan import MAX_NODES
+from placerd.daemon.mqtt.protocol import Announcement, Appetite
+
+MAX_PEERS = MAX_NODES - 1
+
+
+def choose_peers(
+    head: str, own: Announcement, others: Mapping[str, Announcement], *, in_use: Container[str]
+) -> list[str]:
+    """The peers to keep or ask for. Those in use are the last to be given up."""
+    if own.appetite == "none":
+        return []
+    rivals = {name: other for name, other in others.items() if other.appetite != "none"}
+    held = Counter(
+        holder
+        for peer, other in others.items()
+        if other.following
+        and (holder := other.following.head) in rivals
+        and peer not in rivals[holder].unusable_peers
+    )
+
+    def preference(peer: str) -> tuple[bool, bool, bool, bytes]:
+        # The hash gives each head its own order, so that they seldom ask for the same peer.
+        shuffled = hashlib.sha256(f"{head}/{peer}".encode()).digest()
+        is_free = others[peer].following is None
+        return (peer in own.unusable_peers, is_free, peer not in in_use, shuffled)
+
+    chosen: list[str] = []
+    for peer in sorted((name for name in others if _may_ask(own, name, others)), key=preference):
+        claimants = (
+            name
+            for name, rival in rivals.items()
+            if _may_use(rival, peer, others[peer])
+            and peer not in rival.unusable_peers
+            and held[name] < MAX_PEERS
+            and (
+                peer in own.unusable_peers
+                or _needs_more(rival.appetite, held[name], own.appetite, len(chosen))
+            )
+        )
+        if claimant := min(claimants, key=held.__getitem__, default=None):
+            held[claimant] += 1
+        elif len(chosen) < MAX_PEERS:
+            chosen.append(peer)
+    return chosen
+
+
+def _may_ask(own: Announcement, name: str, others: Mapping[str, Announcement]) -> bool:
+    following = others[name].following
+    is_free = following is None or following.head_nonce == own.stamp.nonce
+    return is_free and _may_use(own, name, others[name])
+
+
+def _may_use(head: Announcement, name: str, peer: Announcement) -> bool:
+    if head.allowed_peers is not None and name not in head.allowed_peers:
+        return False
+    return peer.appetite == "none" or (peer.appetite == "idle" and head.appetite == "busy")
+
+
+def _needs_more(rival: Appetite, rival_holds: int, own: Appetite, own_holds: int) -> bool:
+    return rival_holds < own_holds if rival == own else rival == "busy"

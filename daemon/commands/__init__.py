@@ -1,0 +1,1 @@
+"""Operators' commands, and the settings that they change."""

@@ -1,0 +1,1 @@
+"""config.yaml: its keys, and how it is read and checked."""

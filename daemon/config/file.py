@@ -1,0 +1,221 @@
+"""Loads config.yaml and the environment's overrides. Each mistake is named with its place."""
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect as schema
+from yaml import MappingNode, Node, ScalarNode
+
+from placerd.core.errors import ConfigError
+from placerd.daemon.config import rules as config_rules
+from placerd.daemon.config import yaml as config_yaml
+from placerd.daemon.config.config import DEFAULT_CONFIG_PATH, Config
+from placerd.daemon.config.secrets import read_key, read_mqtt_password
+from placerd.daemon.config.values import (
+    DECIMAL_COMMA_FIX,
+    BadValueError,
+    is_null,
+    mask_url,
+    read_value,
+    suggest,
+)
+from placerd.support.addresses import parse_address
+
+__all__ = [
+    "KEYS",
+    "changed_keys",
+    "load_config",
+    "masked",
+    "parse_address",
+    "parse_config",
+    "read_key",
+    "read_mqtt_password",
+    "salvage_config",
+]
+
+_SECTIONS = {section.name: section.type for section in msgspec.structs.fields(Config)}
+
+KEYS: dict[str, schema.Type] = {
+    f"{section}.{key.name}": schema.type_info(key.type)
+    for section, struct in _SECTIONS.items()
+    for key in msgspec.structs.fields(struct)
+}
+"""Each `section.key`, with its type."""
+
+_VARIABLES = {f"PLACERD_{key.replace('.', '_').upper()}": key for key in KEYS}
+_VARIABLE_PREFIXES = tuple(f"PLACERD_{section.upper()}_" for section in _SECTIONS)
+
+
+def load_config(
+    path: Path | None, *, check_files: bool = False, environ: Mapping[str, str] = os.environ
+) -> Config:
+    """None means the default path, which may be absent.
+
+    With `check_files`, the model, the secrets and the other files named must be usable too.
+    """
+    draft = _Draft(path or DEFAULT_CONFIG_PATH)
+    if path or DEFAULT_CONFIG_PATH.exists():
+        draft.read(config_yaml.read_text(draft.path))
+    draft.read_environment(environ)
+    return draft.checked(files=check_files)
+
+
+def parse_config(text: str, path: Path) -> Config:
+    """What `text` would mean if it were saved at `path`, whatever the environment says."""
+    draft = _Draft(path)
+    draft.read(text)
+    return draft.checked(files=False)
+
+
+def salvage_config(path: Path | None) -> Config:
+    """Whatever can still be read, for commands that must work beside a broken config."""
+    draft = _Draft(path or DEFAULT_CONFIG_PATH)
+    with contextlib.suppress(ConfigError):
+        draft.read(config_yaml.read_text(draft.path))
+    draft.read_environment(os.environ)
+    return draft.build()
+
+
+def changed_keys(old: Config, new: Config) -> list[str]:
+    """Each `section.key` whose value differs."""
+    return [key for key in KEYS if _value(old, key) != _value(new, key)]
+
+
+def masked(config: Config) -> dict[str, Any]:
+    """The config as plain values that are safe to show."""
+    document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config, enc_hook=str))
+    if config.source.uri:
+        document["source"]["uri"] = mask_url(config.source.uri)
+    return document
+
+
+@dataclass
+class _Draft:
+    """The values read so far, where each came from, and what was wrong with the rest."""
+
+    path: Path
+    values: dict[str, object] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+
+    def read(self, text: str) -> None:
+        root = config_yaml.parse(text, str(self.path))
+        if root is None:
+            return
+        for section, body, _ in self._entries(root, parent=None):
+            for key, node, place in self._entries(body, parent=section):
+                self._set(key, node, place, self.path.absolute().parent)
+
+    def read_environment(self, environ: Mapping[str, str]) -> None:
+        for variable in sorted(name for name in environ if name.startswith(_VARIABLE_PREFIXES)):
+            if variable not in _VARIABLES:
+                [meant] = difflib.get_close_matches(variable, _VARIABLES, n=1, cutoff=0)
+                self.errors.append(f"${variable}: names no config key; did you mean {meant}?")
+                continue
+            try:
+                node = _environment_node(variable, environ[variable])
+            except ConfigError as error:
+                self.errors.append(str(error))
+            else:
+                self._set(_VARIABLES[variable], node, f"${variable}", Path.cwd())
+
+    def build(self) -> Config:
+        given: dict[str, dict[str, object]] = {section: {} for section in _SECTIONS}
+        for key, value in self.values.items():
+            section, name = key.split(".")
+            given[section][name] = value
+        return Config(**{name: struct(**given[name]) for name, struct in _SECTIONS.items()})
+
+    def checked(self, *, files: bool) -> Config:
+        config = self.build()
+        if not self.errors:
+            self._blame(config_rules.conflicts(config))
+        if files and not self.errors:
+            self._blame(config_rules.file_faults(config))
+        if self.errors:
+            raise ConfigError("\n".join(self.errors))
+        return config
+
+    def _blame(self, faults: Iterator[config_rules.Fault]) -> None:
+        for key, problem in faults:
+            self.errors.append(f"{self.places.get(key, self.path)}: {key}: {problem}")
+
+    def _entries(self, node: Node, parent: str | None) -> Iterator[tuple[str, Node, str]]:
+        """The dotted name, value and place of each known entry of the root or of a section."""
+        if is_null(node):
+            return
+        if not isinstance(node, MappingNode):
+            self.errors.append(
+                f"{self._place(node)}: {parent or 'the file'} must hold `key: value` lines, "
+                "with a space after each colon and no dash in front"
+            )
+            return
+        first_lines: dict[str, int] = {}
+        for name_node, value in node.value:
+            word = name_node.value if isinstance(name_node, ScalarNode) else "?"
+            name, place = f"{parent}.{word}" if parent else word, self._place(name_node)
+            if name not in (KEYS if parent else _SECTIONS):
+                self.errors.append(f"{place}: {_unknown(word, parent)}")
+            elif name in first_lines:
+                self.errors.append(
+                    f"{place}: {name}: repeated from line {first_lines[name]}; keep one"
+                )
+            else:
+                first_lines[name] = name_node.start_mark.line + 1
+                yield name, value, place
+
+    def _place(self, node: Node) -> str:
+        return f"{self.path}:{node.start_mark.line + 1}"
+
+    def _set(self, key: str, node: Node, place: str, folder: Path) -> None:
+        kind = KEYS[key]
+        self.places[key] = place
+        try:
+            if not is_null(node):
+                self.values[key] = config_rules.refine(key, read_value(node, kind, folder), folder)
+            elif isinstance(kind, schema.UnionType) and kind.includes_none:
+                self.values[key] = None
+            else:
+                self.values.pop(key, None)
+        except BadValueError as error:
+            self.errors.append(f"{place}: {key}: {error}")
+
+
+def _unknown(word: str, parent: str | None) -> str:
+    """Why this entry is not known, and what was probably meant."""
+    if parent and word.isdigit():
+        return f"{parent}: a comma splits a number in two; {DECIMAL_COMMA_FIX}"
+    # What follows a colon with no space after it is a value, and might be a password.
+    word, colon, _ = word.partition(":")
+    name = f"{parent}.{word}" if parent else word
+    homes = [key.split(".")[0] for key in KEYS if word in (key, key.split(".")[1])]
+    if colon:
+        fix = "put a space after the colon"
+    elif homes:
+        fix = f"indent `{word.split('.')[-1]}:` under the section {' or '.join(homes)}"
+    elif word in _SECTIONS:
+        fix = "it is a section, so it must not be indented"
+    elif parent:
+        fix = suggest(word, (key.split(".")[1] for key in KEYS if key.startswith(f"{parent}.")))
+    else:
+        fix = suggest(word, _SECTIONS)
+    return f"{name}: unknown {'key' if parent else 'section'}; {fix}"
+
+
+def _environment_node(variable: str, text: str) -> Node:
+    """Lists and mappings are written as in YAML; all else is taken as it stands."""
+    text = text.strip()
+    if text.startswith(("[", "{")) and text.endswith(("]", "}")):
+        return config_yaml.parse(text, f"${variable}") or ScalarNode("", "")
+    return ScalarNode("", text)
+
+
+def _value(config: Config, key: str) -> object:
+    section, name = key.split(".")
+    return getattr(getattr(config, section), name)

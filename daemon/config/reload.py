@@ -1,0 +1,29 @@
+"""Which parts of a new config a running daemon can take over."""
+
+from msgspec.structs import replace
+
+from placerd.daemon.config.config import Config
+
+RELOADABLE_KEYS = (
+    "node.log_level",
+    "control.period_s",
+    "control.policy",
+    "control.objective",
+    "control.temperature_limit_c",
+    "agent.learn",
+    "agent.checkpoint",
+    "pipeline.target_fps",
+    "pipeline.max_latency_ms",
+    "pipeline.transfer_precision",
+    "pipeline.keep_input_local",
+    "cluster.peers",
+    "mqtt.commands",
+)
+
+
+def merge_reloadable(running: Config, new: Config) -> Config:
+    for key in RELOADABLE_KEYS:
+        section, name = key.split(".")
+        value = getattr(getattr(new, section), name)
+        running = replace(running, **{section: replace(getattr(running, section), **{name: value})})
+    return running

@@ -1,0 +1,165 @@
+"""What a config must satisfy beyond each key's type and range."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from placerd.core.errors import ConfigError
+from placerd.core.names import EVERY_NODE, NAME_PATTERN
+from placerd.daemon.config.config import Config
+from placerd.daemon.config.secrets import read_key, read_mqtt_password
+from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
+from placerd.support.addresses import is_host, parse_address
+
+POLICIES = ("dqn", "planner", "local", "fixed", "deal", "random")
+TASKS = ("classify", "yolo")
+
+# The size of sun_path, less its closing NUL.
+_MAX_SOCKET_PATH_BYTES = 107
+
+Fault = tuple[str, str]
+"""A key, and what is wrong with it."""
+
+
+def refine(key: str, value: object, folder: Path) -> object:
+    """Check a value that has the right type, and resolve any path inside it."""
+    rule = _RULES.get(key)
+    return rule(value, folder) if rule else value
+
+
+def conflicts(config: Config) -> Iterator[Fault]:
+    """Keys that are each right, and wrong together."""
+    hardware, mqtt = config.hardware, config.mqtt
+    if (hardware.min_frequency_mhz or 0) > (hardware.max_frequency_mhz or float("inf")):
+        yield "hardware.min_frequency_mhz", "is above hardware.max_frequency_mhz"
+    if config.source.uri and not config.pipeline.model:
+        yield "source.uri", "has no model to feed; set pipeline.model"
+    if mqtt.password_file and not mqtt.username:
+        yield "mqtt.password_file", "needs mqtt.username too"
+    if mqtt.ca_file and not mqtt.tls:
+        yield "mqtt.ca_file", "has no effect without TLS; set mqtt.tls: true"
+    if len(os.fsencode(config.node.control_socket)) > _MAX_SOCKET_PATH_BYTES:
+        yield "node.runtime_dir", "is too long a path for a Unix socket; choose a shorter one"
+    try:
+        _node_id(config.node.id, Path())
+    except BadValueError as error:
+        yield "node.id", f"defaults to the hostname, and {error}"
+
+
+def file_faults(config: Config) -> Iterator[Fault]:
+    """Files that the config names and this process cannot use."""
+    for key, path in _named_files(config).items():
+        if path and not (os.access(path, os.R_OK) and path.is_file()):
+            yield key, f"{path} is not a file that this user can read"
+    if not config.hardware.root.is_dir():
+        yield "hardware.root", f"{config.hardware.root} is not a folder"
+    try:
+        if read_key(config) is None and config.mqtt.commands == "signed":
+            yield "mqtt.commands", "`signed` needs a key; set cluster.key_file"
+    except ConfigError as error:
+        yield "cluster.key_file", str(error)
+    try:
+        read_mqtt_password(config)
+    except ConfigError as error:
+        yield "mqtt.password_file", str(error)
+
+
+def _named_files(config: Config) -> dict[str, Path | None]:
+    return {
+        "control.policy": _plugin_file(config.control.policy),
+        "agent.checkpoint": config.agent.checkpoint,
+        "pipeline.model": config.pipeline.model,
+        "source.task": _plugin_file(config.source.task),
+        "source.labels": config.source.labels,
+        "mqtt.ca_file": config.mqtt.ca_file,
+    }
+
+
+def _plugin_file(choice: str) -> Path | None:
+    return Path(choice.rpartition(":")[0]) if ":" in choice else None
+
+
+def _name(name: str, _: Path) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise BadValueError(
+            f"{quote(name)} cannot be a name; use up to 64 letters, digits, dots, dashes "
+            "and underscores, starting with a letter or digit"
+        )
+    return name
+
+
+def _node_id(name: str, folder: Path) -> str:
+    if name == EVERY_NODE:
+        raise BadValueError(f"{name!r} is reserved for commands to every node; choose another id")
+    return _name(name, folder)
+
+
+def _node_ids(names: tuple[str, ...], folder: Path) -> tuple[str, ...]:
+    return tuple(_node_id(name, folder) for name in names)
+
+
+def _address(text: str, _: Path, *, default_port: int | None = None) -> str:
+    try:
+        parse_address(text, default_port=default_port)
+    except ConfigError as error:
+        raise BadValueError(f"got {quote(text)}; {error}") from None
+    return text
+
+
+def _broker_host(text: str, _: Path) -> str:
+    host = text.removeprefix("[").removesuffix("]")
+    if not is_host(host):
+        raise BadValueError(
+            "takes a host name or IP address alone; the rest goes in mqtt.port, mqtt.tls, "
+            "mqtt.username and mqtt.password_file"
+        )
+    return host
+
+
+def _frequency(frequency_mhz: float, _: Path) -> float:
+    if frequency_mhz < 20:
+        unit, meant_mhz = "GHz", frequency_mhz * 1e3
+    elif frequency_mhz > 2e7:
+        unit, meant_mhz = "Hz", frequency_mhz / 1e6
+    elif frequency_mhz > 2e4:
+        unit, meant_mhz = "kHz", frequency_mhz / 1e3
+    else:
+        return frequency_mhz
+    raise BadValueError(f"is in MHz, and this looks like {unit}; did you mean {meant_mhz:g}?")
+
+
+def _choice_or_plugin(choices: tuple[str, ...], plugin: str, text: str, folder: Path) -> str:
+    if match := re.fullmatch(r"(.+\.py):(\w+)", text):
+        return f"{resolve_path(match[1], folder)}:{match[2]}"
+    try:
+        return read_choice(text, choices)
+    except BadValueError as error:
+        raise BadValueError(f"{error} (your own is written {plugin})") from None
+
+
+def _uri(text: str, folder: Path) -> str:
+    return text if "://" in text else str(resolve_path(text, folder))
+
+
+def _program(text: str, folder: Path) -> str:
+    return str(resolve_path(text, folder)) if "/" in text else text
+
+
+_RULES: dict[str, Callable[[Any, Path], object]] = {
+    "node.id": _node_id,
+    "hardware.min_frequency_mhz": _frequency,
+    "hardware.max_frequency_mhz": _frequency,
+    "hardware.vcgencmd": _program,
+    "control.policy": partial(_choice_or_plugin, POLICIES, "file.py:Class"),
+    "source.uri": _uri,
+    "source.task": partial(_choice_or_plugin, TASKS, "file.py:function"),
+    "cluster.name": _name,
+    "cluster.listen": _address,
+    "cluster.advertise": partial(_address, default_port=0),
+    "cluster.peers": _node_ids,
+    "mqtt.host": _broker_host,
+    "metrics.listen": _address,
+}

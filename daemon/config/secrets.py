@@ -1,0 +1,71 @@
+"""The cluster key and the broker's password. They are read when needed and kept out of `Config`."""
+
+import codecs
+import errno
+import os
+import re
+from pathlib import Path
+
+from placerd.core.errors import ConfigError
+from placerd.daemon.config.config import Config
+
+MIN_KEY_BYTES = 32
+_MAX_SECRET_BYTES = 1 << 16
+
+
+def read_key(config: Config) -> bytes | None:
+    """From `cluster.key_file`, or else the systemd credential `cluster.key`."""
+    path = config.cluster.key_file or _credential("cluster.key")
+    return read_key_file(path) if path else None
+
+
+def read_key_file(path: Path) -> bytes:
+    data = _read(path)
+    if len(data) < MIN_KEY_BYTES:
+        raise ConfigError(
+            f"the key in {path} has {len(data)} bytes and needs at least {MIN_KEY_BYTES}; "
+            "make one with `openssl rand -hex 32`"
+        )
+    # A key that was pasted is the same key, whatever an editor put around it.
+    text = _as_utf8(data).strip()
+    return text if len(text) >= MIN_KEY_BYTES and re.fullmatch(rb"[ -~]+", text) else data
+
+
+def read_mqtt_password(config: Config) -> str | None:
+    """From `mqtt.password_file`, or else the systemd credential `mqtt.password`."""
+    path = config.mqtt.password_file or _credential("mqtt.password")
+    return read_password_file(path) if path else None
+
+
+def read_password_file(path: Path) -> str:
+    try:
+        password = _as_utf8(_read(path)).decode().rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise ConfigError(f"the password in {path} is not UTF-8 text") from None
+    if len(password.splitlines()) != 1:
+        raise ConfigError(f"{path} must hold the password alone, on one line")
+    return password
+
+
+def _credential(name: str) -> Path | None:
+    """Outside the service, `check` and `ctl` use those that the running service was given."""
+    path = Path(os.environ.get("CREDENTIALS_DIRECTORY", "/run/credentials/placerd.service"), name)
+    return path if os.access(path, os.R_OK) else None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_SECRET_BYTES + 1)
+    except OSError as error:
+        fix = "; it is for the daemon's user, so try sudo" if error.errno == errno.EACCES else ""
+        raise ConfigError(f"cannot read {path}: {error.strerror}{fix}") from None
+    if len(data) > _MAX_SECRET_BYTES:
+        raise ConfigError(f"{path} is over 64 kB, too large for a key or a password")
+    return data
+
+
+def _as_utf8(data: bytes) -> bytes:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace").encode()
+    return data.removeprefix(codecs.BOM_UTF8)

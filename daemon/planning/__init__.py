@@ -1,0 +1,1 @@
+"""A head's decisions, and how they are put in force."""

@@ -1,0 +1,1 @@
+"""What a node shows: its status, its metrics and its problems."""

@@ -1,0 +1,109 @@
+"""Pieces of the status, from what a node knows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from placerd.core.board import BoardState
+from placerd.core.observation import Link
+from placerd.core.plan import Plan
+from placerd.core.prediction import Prediction
+from placerd.daemon.cluster.cluster import Survey
+from placerd.daemon.planning.head import Head
+from placerd.daemon.status.status import DomainStatus, PeerStatus, PlanStatus, Status
+
+RUNNERS_UP = 3
+
+
+def board_fields(node: str, board: BoardState, serving: str | None) -> dict[str, Any]:
+    """The fields of `BoardStatus`, which this node's status and its peers' share."""
+    reading = board.reading
+    return {
+        "node": node,
+        "board": board.spec.model,
+        "temperature_c": reading.temperature_c,
+        "temperature_limit_c": board.temperature_limit_c,
+        "frequency_domains": tuple(_domains(board)),
+        "throttled": reading.throttled,
+        "guard": board.verdict.reason,
+        "shedding": board.verdict.shedding,
+        "load_ratio": round(reading.load_ratio, 3),
+        "memory_available_bytes": reading.memory_available_bytes,
+        "power_w": round(reading.power_w, 2),
+        "power_source": reading.power_source,
+        "serving": serving,
+    }
+
+
+def peer_statuses(
+    node: str, survey: Survey, links: tuple[Link, ...], head: Head | None
+) -> Iterator[PeerStatus]:
+    link_to = {link.receiver: link for link in links if link.sender == node}
+    for name, announcement in sorted(survey.announcements.items()):
+        link, following = link_to.get(name), announcement.following
+        yield PeerStatus(
+            **board_fields(name, announcement.board, following.head if following else None),
+            usable=head is not None and name in head.nodes,
+            bandwidth_mbps=round(link.bandwidth_bytes_per_s * 8 / 1e6, 3) if link else None,
+            round_trip_ms=round(link.round_trip_ms, 2) if link else None,
+        )
+
+
+def plan_fields(node: str, head: Head | None) -> dict[str, Any]:
+    """The plan in force, the one to come, and the best of those passed over."""
+    if head is None or head.observation is None:
+        return {"plan": None, "pending_plan": None, "runners_up": ()}
+
+    def describe(plan: Plan | None) -> PlanStatus | None:
+        return None if plan is None else _plan_status(node, plan, head.predict(plan))
+
+    chosen = (head.rollout.active, head.rollout.pending)
+    others = [candidate for candidate in head.shortlist if candidate.plan not in chosen]
+    return {
+        "plan": describe(head.rollout.active),
+        "pending_plan": describe(head.rollout.pending),
+        "runners_up": tuple(
+            _plan_status(node, other.plan, other.prediction) for other in others[:RUNNERS_UP]
+        ),
+    }
+
+
+def one_line(status: Status) -> str:
+    """For `systemctl status`."""
+    parts: list[str] = ["paused" if status.paused else status.role]
+    if status.serving:
+        parts.append(f"serving {status.serving}")
+    if status.model and status.model.blocks is None:
+        parts.append(f"loading {status.model.name}")
+    if status.model and status.plan:
+        parts.append(f"{status.frames.fps:.1f} frames/s")
+        parts.append(f"split {status.plan.split} of {status.model.blocks}")
+    if status.temperature_c is not None:
+        parts.append(f"{status.temperature_c:.0f} °C")
+    if status.problems:
+        parts.append(f"problems: {' '.join(sorted({p.code for p in status.problems}))}")
+    return ", ".join(parts)
+
+
+def _domains(board: BoardState) -> Iterator[DomainStatus]:
+    for domain in board.spec.domains:
+        actual_khz = board.reading.actual_khz.get(domain.name)
+        limit_khz = board.reading.limit_khz.get(domain.name)
+        yield DomainStatus(
+            name=domain.name,
+            actual_mhz=actual_khz and actual_khz / 1000,
+            limit_mhz=limit_khz and limit_khz / 1000,
+            min_mhz=domain.frequencies_khz[0] / 1000,
+            max_mhz=domain.frequencies_khz[-1] / 1000,
+        )
+
+
+def _plan_status(node: str, plan: Plan, predicted: Prediction | None) -> PlanStatus:
+    return PlanStatus(
+        split=plan.split(node),
+        routes=plan.routes,
+        clocks_mhz={
+            name: {domain: level_khz / 1000 for domain, level_khz in clocks.items()}
+            for name, clocks in plan.clocks.items()
+        },
+        predicted=predicted,
+    )

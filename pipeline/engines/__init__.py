@@ -1,0 +1,1 @@
+"""Building and running the stages of a model."""

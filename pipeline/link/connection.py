@@ -1,0 +1,164 @@
+"""A socket on the worker's event loop that carries typed messages."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from placerd.pipeline.link import tls
+from placerd.pipeline.protocol.wire import Buffer, Inbox, Outbox, WireError
+
+log = logging.getLogger(__name__)
+
+Header = TypeVar("Header")
+
+# Then the loop turns to its other sockets, so that one busy sender cannot starve them.
+MESSAGES_PER_TURN = 16
+ACCEPT_RETRY_S = 1.0
+
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Connection(Generic[Header]):
+    """Subclasses fill in the `on_` methods, which the loop calls."""
+
+    def __init__(self, connection: socket.socket, decoder: msgspec.json.Decoder[Any]) -> None:
+        self.is_open = True
+        self._socket = connection
+        self._decoder = decoder
+        self._loop = asyncio.get_running_loop()
+        self._inbox, self._outbox = Inbox(), Outbox()
+        self._reading = self._blocked = False
+        self.set_reading(True)
+
+    def on_message(self, header: Header, body: memoryview) -> None:
+        raise NotImplementedError
+
+    def on_closed(self, reason: str) -> None:
+        raise NotImplementedError
+
+    def on_read(self, messages: int) -> None:
+        """The socket has been read, which completed this many messages."""
+
+    def on_drained(self) -> None:
+        """Everything has been sent. Unlike the others, this may be called from inside `send`."""
+
+    def on_garbage(self, reason: str) -> None:
+        self.close(reason)
+
+    @property
+    def unsent_messages(self) -> int:
+        return len(self._outbox)
+
+    def send(
+        self,
+        header: msgspec.Struct,
+        body: Sequence[Buffer] = (),
+        *,
+        key: object = None,
+        first: bool = False,
+        more: bool = False,
+    ) -> None:
+        """With `more`, another message may follow in this turn of the loop and share the write."""
+        if not self.is_open:
+            return
+        self._outbox.put(msgspec.json.encode(header), body, key=key, first=first)
+        if more:
+            self._loop.call_soon(self._flush)
+        else:
+            self._flush()
+
+    def withdraw(self, key: object) -> None:
+        self._outbox.withdraw(key)
+
+    def set_reading(self, reading: bool) -> None:
+        if reading == self._reading or not self.is_open:
+            return
+        self._reading = reading
+        if reading:
+            self._loop.add_reader(self._socket.fileno(), self._read)
+            if self._inbox.has_read_ahead:
+                self._loop.call_soon(self._read)
+        else:
+            self._loop.remove_reader(self._socket.fileno())
+
+    def close(self, reason: str) -> None:
+        if self.is_open:
+            self.set_reading(False)
+            self.is_open = False
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            self._loop.call_soon(self.on_closed, reason)
+
+    def _read(self) -> None:
+        messages = 0
+        while self._reading and self._read_one():
+            messages += 1
+            # A TLS read takes whole records, so the socket wakes the loop for whatever is left.
+            if not self._inbox.has_read_ahead and not self._tls_pending():
+                break
+            if messages == MESSAGES_PER_TURN:
+                self._loop.call_soon(self._read)
+                break
+        if self.is_open:
+            self.on_read(messages)
+
+    def _tls_pending(self) -> bool:
+        return (
+            self.is_open and isinstance(self._socket, ssl.SSLSocket) and self._socket.pending() > 0
+        )
+
+    def _read_one(self) -> bool:
+        try:
+            message = self._inbox.read(self._socket)
+            header = self._decoder.decode(message.header)
+        except _WOULD_BLOCK:
+            pass
+        except OSError as error:
+            self.close(tls.explain(error))
+        except WireError as error:
+            self.on_garbage(str(error))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self.on_garbage(f"a message's header is malformed: {error}")
+        else:
+            self.on_message(header, message.body)
+            return True
+        return False
+
+    def _flush(self) -> None:
+        if self.is_open and self._outbox and not self._blocked:
+            self._write()
+
+    def _write(self) -> None:
+        try:
+            self._outbox.write(self._socket)
+        except _WOULD_BLOCK:
+            if not self._blocked:
+                self._blocked = True
+                self._loop.add_writer(self._socket.fileno(), self._write)
+        except OSError as error:
+            self.close(tls.explain(error))
+        else:
+            if self._blocked:
+                self._blocked = False
+                self._loop.remove_writer(self._socket.fileno())
+            self.on_drained()
+
+
+async def accept_for_ever(listener_fd: int, on_accepted: Callable[[socket.socket], None]) -> None:
+    loop = asyncio.get_running_loop()
+    listener = socket.socket(fileno=listener_fd)
+    listener.setblocking(False)
+    while True:
+        try:
+            connection, _ = await loop.sock_accept(listener)
+        except OSError as error:
+            log.warning("cannot accept a connection: %s", error)
+            await asyncio.sleep(ACCEPT_RETRY_S)
+        else:
+            on_accepted(connection)
+            await asyncio.sleep(0)  # sock_accept does not yield while connections are queued.

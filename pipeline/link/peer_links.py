@@ -1,0 +1,224 @@
+"""A worker's links: dialled to the nodes that it sends to, accepted from those that send to it."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+
+from placerd.pipeline.link import tls
+from placerd.pipeline.link.connection import accept_for_ever
+from placerd.pipeline.link.link import PeerLink
+from placerd.pipeline.protocol.link_messages import Payload
+from placerd.pipeline.protocol.messages import WorkerSettings
+from placerd.support.addresses import Address
+
+log = logging.getLogger(__name__)
+
+CONNECT_TIMEOUT_S = 4.0
+FIRST_REDIAL_DELAY_S = 0.1
+LONGEST_REDIAL_DELAY_S = 2.0
+MAX_ACCEPTED_LINKS = 64
+# Counted apart from the links. Beyond it, the host with the most of them loses its oldest.
+MAX_HANDSHAKES = 32
+REFUSAL_LOG_PERIOD_S = 60.0
+
+
+class Network:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        *,
+        on_change: Callable[[PeerLink], None],
+        on_payload: Callable[[PeerLink, Payload, memoryview], None],
+    ) -> None:
+        self.node = settings.node
+        self.busy = False
+        self.dialled: dict[str, PeerLink] = {}
+        self.accepted: dict[str, PeerLink] = {}
+        self._errors: dict[str, str] = {}
+        self._settings = settings
+        self._on_change = on_change
+        self.link_received = on_payload
+        self._links: set[PeerLink] = set()
+        self._diallers: dict[tuple[str, Address], asyncio.Task[None]] = {}
+        self._handshakes: dict[asyncio.Task[None], str] = {}
+        self._closed: dict[PeerLink, asyncio.Event] = {}
+        self._probed: Collection[str] = ()
+        self._refusal_logged_s = -REFUSAL_LOG_PERIOD_S
+        self._client_context = self._context(server=False)
+
+    async def listen(self) -> None:
+        context = self._context(server=True)
+        if context and self._settings.link_fd is not None:
+            await accept_for_ever(self._settings.link_fd, lambda raw: self._admit(raw, context))
+
+    def connect(self, addresses: Mapping[str, Address], *, probed: Collection[str]) -> None:
+        """Keep a link to each of these nodes, and to no others."""
+        wanted = set(addresses.items()) if self._client_context else set()
+        for key in self._diallers.keys() - wanted:
+            self._diallers.pop(key).cancel()
+            self._errors.pop(key[0], None)
+        for key in wanted - self._diallers.keys():
+            self._diallers[key] = asyncio.create_task(self._keep_dialled(*key))
+        self._probed = probed
+        for name, link in self.dialled.items():
+            link.probing = name in probed
+
+    def reaches(self, node: str) -> bool:
+        return node in self.dialled and self.dialled[node].responsive
+
+    def link_errors(self) -> dict[str, str]:
+        silent = [name for name, link in self.dialled.items() if not link.alive]
+        return self._errors | dict.fromkeys(silent, "it fell silent")
+
+    def set_busy(self, busy: bool) -> None:
+        self.busy = busy
+        for link in self._links:
+            link.ping()
+
+    def tick(self, now_s: float, *, stall_s: float) -> None:
+        for link in tuple(self._links):
+            if stall_s:
+                link.excuse(stall_s)
+            link.tick(now_s)
+
+    def link_changed(self, link: PeerLink) -> None:
+        by_name = self.dialled if link.dialled else self.accepted
+        if not link.is_open:
+            self._links.discard(link)
+            if link in self._closed:
+                self._closed[link].set()
+            if by_name.get(link.peer) is link:
+                del by_name[link.peer]
+        elif link.greeted and by_name.get(link.peer) is not link:
+            if link.peer in by_name:
+                by_name[link.peer].close("it connected again")
+            by_name[link.peer] = link
+            if link.dialled:
+                self._errors.pop(link.peer, None)
+        if link.greeted:
+            self._on_change(link)
+
+    def _context(self, *, server: bool) -> ssl.SSLContext | None:
+        key, cluster = self._settings.cluster_key, self._settings.cluster_name
+        if key is None:
+            return None
+        return tls.make_context(key, cluster, server=server, aes=tls.has_aes_instructions())
+
+    async def _keep_dialled(self, name: str, address: Address) -> None:
+        delay_s = FIRST_REDIAL_DELAY_S
+        while True:
+            started_s = time.monotonic()
+            try:
+                reason = await self._hold_link(name, address)
+            except OSError as error:
+                reason = tls.explain(error)
+            except UnicodeError:
+                reason = "that is not a valid host name"
+            self._note_error(name, f"{reason} ({address.host}, port {address.port})")
+            if time.monotonic() - started_s > LONGEST_REDIAL_DELAY_S:
+                delay_s = FIRST_REDIAL_DELAY_S
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, LONGEST_REDIAL_DELAY_S)
+
+    async def _hold_link(self, name: str, address: Address) -> str | None:
+        """Connect, and when the link ends, say why."""
+        assert self._client_context
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            connection = await _secure(await _dial(address), self._client_context, server=False)
+        link = PeerLink(connection, self, dialled=name)
+        link.probing = name in self._probed
+        self._links.add(link)
+        self._closed[link] = asyncio.Event()
+        try:
+            await self._closed[link].wait()
+        finally:
+            del self._closed[link]
+            link.close("it is no longer needed")
+        return link.error
+
+    def _note_error(self, name: str, error: str) -> None:
+        if self._errors.get(name) != error:
+            log.debug("no link to %s: %s", name, error)
+        self._errors[name] = error
+
+    def _admit(self, raw: socket.socket, context: ssl.SSLContext) -> None:
+        hosts = {task: host for task, host in self._handshakes.items() if not task.done()}
+        if len(hosts) >= MAX_HANDSHAKES:
+            counts = Counter(hosts.values())
+            evicted = max(hosts, key=lambda task: counts[hosts[task]])
+            evicted.cancel()
+            del hosts[evicted]
+        host = _host_of(raw)
+        self._handshakes = hosts | {asyncio.create_task(self._accept(raw, host, context)): host}
+
+    async def _accept(self, raw: socket.socket, host: str, context: ssl.SSLContext) -> None:
+        if sum(not link.dialled for link in self._links) >= MAX_ACCEPTED_LINKS:
+            self._note_refusal(host, f"there are {MAX_ACCEPTED_LINKS} links already")
+            raw.close()
+            return
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                connection = await _secure(raw, context, server=True)
+        except OSError as error:
+            self._note_refusal(host, tls.explain(error))
+        else:
+            self._links.add(PeerLink(connection, self))
+
+    def _note_refusal(self, host: str, reason: str) -> None:
+        if time.monotonic() - self._refusal_logged_s > REFUSAL_LOG_PERIOD_S:
+            self._refusal_logged_s = time.monotonic()
+            log.warning("refused a tensor link from %s: %s", host, reason)
+
+
+def _host_of(connection: socket.socket) -> str:
+    with contextlib.suppress(OSError):
+        return str(connection.getpeername()[0])
+    return "an unknown address"
+
+
+async def _dial(address: Address) -> socket.socket:
+    loop = asyncio.get_running_loop()
+    failure = OSError("it has no address")
+    found = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    for family, _, _, _, target in found:
+        with contextlib.ExitStack() as cleanup:
+            raw = cleanup.enter_context(socket.socket(family))
+            raw.setblocking(False)
+            try:
+                await loop.sock_connect(raw, target)
+            except OSError as error:
+                failure = error
+            else:
+                cleanup.pop_all()
+                return raw
+    raise failure
+
+
+async def _secure(raw: socket.socket, context: ssl.SSLContext, *, server: bool) -> ssl.SSLSocket:
+    """Shake hands here, not in asyncio's transport, which would copy every tensor twice more."""
+    with raw:
+        connection = context.wrap_socket(raw, server_side=server, do_handshake_on_connect=False)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(connection)
+        while True:
+            try:
+                connection.do_handshake()
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as want:
+                await _ready(connection, to_read=isinstance(want, ssl.SSLWantReadError))
+            else:
+                cleanup.pop_all()
+                return connection
+
+
+async def _ready(connection: socket.socket, *, to_read: bool) -> None:
+    loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), connection.fileno()
+    (loop.add_reader if to_read else loop.add_writer)(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_reader if to_read else loop.remove_writer)(descriptor)

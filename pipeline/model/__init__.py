@@ -1,0 +1,1 @@
+"""Models, their cuts, their store and their inputs."""

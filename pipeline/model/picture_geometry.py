@@ -1,0 +1,43 @@
+"""How a picture is fitted to a model's input, and how boxes find their way back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from placerd.pipeline.protocol.codecs import Array
+
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+# ImageNet classifiers are scored on the middle 224 pixels of 256.
+CROP_RATIO = 224 / 256
+
+Size = tuple[int, int]
+"""Width and height."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which part of a picture goes to which part of the model's input. Boxes are x0, y0, x1, y1."""
+
+    source: tuple[float, float, float, float]
+    target: tuple[int, int, int, int]
+
+    def to_source(self, boxes: Array) -> Array:
+        """Boxes in the input's pixels as boxes in the picture's, cut off at its edges."""
+        source, target = np.reshape(self.source, (2, 2)), np.reshape(self.target, (2, 2))
+        corners = np.reshape(boxes, (-1, 2)) - target[0]
+        corners = source[0] + corners * (source[1] - source[0]) / (target[1] - target[0])
+        return np.reshape(corners.clip(source[0], source[1]), np.shape(boxes))
+
+
+def place(picture: Size, target: Size, resize: str) -> Placement:
+    (width, height), (target_width, target_height) = picture, target
+    if resize == "crop":
+        scale = CROP_RATIO * min(width / target_width, height / target_height)
+        x, y = (width - scale * target_width) / 2, (height - scale * target_height) / 2
+        return Placement((x, y, width - x, height - y), (0, 0, *target))
+    if resize == "letterbox":
+        scale = min(target_width / width, target_height / height)
+        inner_width, inner_height = max(1, round(scale * width)), max(1, round(scale * height))
+        left, top = (target_width - inner_width) // 2, (target_height - inner_height) // 2
+        return Placement((0, 0, *picture), (left, top, left + inner_width, top + inner_height))
+    return Placement((0, 0, *picture), (0, 0, *target))

@@ -1,0 +1,70 @@
+"""Profiles on disk, so that a restart does not time the model again."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import onnxruntime
+
+from placerd.core.profile import ModelProfile
+from placerd.pipeline.model.graph import ModelGraph
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MAX_PROFILES = 32
+
+_CPU_FIELDS = ("model name", "CPU part", "Model")
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    profile: ModelProfile
+
+
+def cache_path(folder: Path, graph: ModelGraph, threads: int, providers: Sequence[str]) -> Path:
+    """A name that changes with anything that changes the timings, such as the SD card's board."""
+    conditions = (graph.input_shapes, threads, providers, onnxruntime.__version__, _processor())
+    digest = hashlib.sha256(msgspec.json.encode(conditions)).hexdigest()
+    return folder / f"{graph.model_id[:16]}-{digest[:16]}.json"
+
+
+def read_profile(path: Path, graph: ModelGraph) -> ModelProfile | None:
+    """None if it is absent, damaged or in another format."""
+    try:
+        stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    profile = stored.profile
+    found = (stored.version, profile.model_id, profile.block_count, len(profile.transfers) - 1)
+    if found != (FORMAT_VERSION, graph.model_id, graph.block_count, graph.block_count):
+        return None
+    return msgspec.structs.replace(profile, name=graph.name)
+
+
+def write_profile(path: Path, profile: ModelProfile) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(msgspec.json.encode(_Stored(FORMAT_VERSION, profile)))
+        partial.replace(path)
+        profiles = sorted(path.parent.glob("*-*.json"), key=lambda old: old.stat().st_mtime_ns)
+        for old in profiles[:-MAX_PROFILES]:
+            old.unlink()
+    except OSError as error:
+        log.warning("cannot save the model's profile in %s: %s", path.parent, error.strerror)
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _processor() -> list[str]:
+    try:
+        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        lines = []
+    return [platform.machine(), *sorted({line for line in lines if line.startswith(_CPU_FIELDS)})]

@@ -1,0 +1,1 @@
+"""What the worker's two roles share."""

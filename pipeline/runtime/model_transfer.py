@@ -1,0 +1,109 @@
+"""Gets a model from a head to a peer that lacks it.
+
+The peer asks for each chunk by its offset. So it sets the pace, nothing piles up in memory, and a
+transfer carries on where it was after the link has been lost.
+"""
+
+import asyncio
+import queue
+from collections.abc import Callable, Iterator
+from weakref import WeakKeyDictionary
+
+from placerd.core.errors import PlacerdError
+from placerd.pipeline.link.link import PeerLink
+from placerd.pipeline.model.store import CHUNK_BYTES, ModelStore
+from placerd.pipeline.protocol.link_messages import Chunk, Offer, Want
+from placerd.pipeline.runtime.context import Runner, reason_for
+
+# A megabyte under way fills 400 Mbit/s at a round trip of 20 ms.
+CHUNKS_UNDER_WAY = 4
+MAX_UNANSWERED_WANTS = 4 * CHUNKS_UNDER_WAY
+
+
+class _Reader:
+    """Chunks by offset, cheaply if they are asked for in order."""
+
+    def __init__(self, store: ModelStore, model_id: str) -> None:
+        self.unanswered = 0
+        self._store = store
+        self._model_id = model_id
+        self._chunks: Iterator[bytes] | None = None
+        self._offset = 0
+
+    def read(self, offset: int) -> bytes:
+        if self._chunks is None or offset < self._offset:
+            self._chunks, self._offset = self._store.chunks(self._model_id)[1], 0
+        for chunk in self._chunks:
+            self._offset += len(chunk)
+            if self._offset > offset:
+                return chunk
+        raise PlacerdError(f"the model has no chunk at {offset}")
+
+
+class Uploads:
+    """The head's side."""
+
+    def __init__(self, store: ModelStore, model_id: str) -> None:
+        self._store = store
+        self._model_id = model_id
+        self._disk = Runner("upload")
+        self._readers: WeakKeyDictionary[PeerLink, _Reader] = WeakKeyDictionary()
+
+    def answer(self, link: PeerLink, want: Want) -> None:
+        def send(chunk: bytes | Exception) -> None:
+            reader.unanswered -= 1
+            if isinstance(chunk, Exception):
+                link.close(f"cannot send it the model: {reason_for(chunk)}")
+            else:
+                link.send(Chunk(self._model_id, want.offset), [chunk])
+
+        reader = self._readers.setdefault(link, _Reader(self._store, self._model_id))
+        reader.unanswered += 1
+        if reader.unanswered + link.unsent_messages > MAX_UNANSWERED_WANTS:
+            link.close("it asked for too much of the model at once")
+        else:
+            self._disk.run(lambda: reader.read(want.offset), send)
+
+
+class Download:
+    """The peer's side. `ask` sends to the head, if there is a link to it."""
+
+    def __init__(self, offer: Offer, ask: Callable[[Want], None]) -> None:
+        self._offer = offer
+        self._ask = ask
+        self._loop = asyncio.get_running_loop()
+        self._arrived: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
+        self._asked_bytes = self._arrived_bytes = self._stored_bytes = 0
+
+    async def into(self, store: ModelStore) -> None:
+        offer = self._offer
+        try:
+            await asyncio.to_thread(store.receive, offer.model_id, offer.size_bytes, self._chunks())
+        finally:
+            self._arrived.put(None)
+
+    def resume(self) -> None:
+        """There is a new link, and what was asked on the last one is lost."""
+        self._asked_bytes = self._arrived_bytes
+        self._ask_ahead(self._stored_bytes)
+
+    def take(self, chunk: Chunk, body: memoryview) -> None:
+        expected = (self._offer.model_id, self._arrived_bytes)
+        if (chunk.model_id, chunk.offset) == expected and chunk.offset < self._asked_bytes:
+            self._arrived_bytes += CHUNK_BYTES
+            self._arrived.put(body)
+
+    def _chunks(self) -> Iterator[memoryview]:
+        """For the storing thread."""
+        for offset in range(0, self._offer.size_bytes, CHUNK_BYTES):
+            self._loop.call_soon_threadsafe(self._ask_ahead, offset)
+            if (body := self._arrived.get()) is None:
+                return
+            yield body
+
+    def _ask_ahead(self, stored_bytes: int) -> None:
+        self._stored_bytes = stored_bytes
+        limit = min(stored_bytes + CHUNKS_UNDER_WAY * CHUNK_BYTES, self._offer.size_bytes)
+        while self._asked_bytes < limit:
+            self._ask(Want(self._asked_bytes))
+            self._asked_bytes += CHUNK_BYTES

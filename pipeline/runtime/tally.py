@@ -1,0 +1,81 @@
+"""What a worker counts between two reports."""
+
+import bisect
+import time
+from collections.abc import Hashable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from placerd.core.observation import HopSample, StageSample, Traffic
+from placerd.pipeline.protocol.link_messages import Trail
+from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S, Report
+
+Sample = TypeVar("Sample", StageSample, HopSample)
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._blocked_since_s: float | None = None
+        self._start(time.monotonic())
+
+    def note_blocked(self, blocked: bool) -> None:
+        """Say whether, from now on, a frame is waiting for room."""
+        now_s = time.monotonic()
+        if self._blocked_since_s is not None:
+            self._blocked_s += now_s - self._blocked_since_s
+        self._blocked_since_s = now_s if blocked else None
+
+    def note_computed(self, trail: Trail) -> None:
+        self._stage_frames += 1
+        self._stage_compute_s += trail.stages[-1].compute_s
+
+    def note_delivered(self, trail: Trail, latency_s: float) -> None:
+        self._latency_s += latency_s
+        self._latency_counts[bisect.bisect_left(LATENCY_BUCKETS_S, latency_s)] += 1
+        for stage in trail.stages:
+            _add(self._stages, (stage.node, stage.start, stage.end), stage, "compute_s")
+        for hop in trail.hops:
+            key = (hop.sender, hop.receiver, hop.split, hop.codec)
+            _add(self._hops, key, hop, "wire_bytes", "encode_s", "decode_s")
+
+    def take(self) -> Report:
+        """A report that holds the counts, which then start again."""
+        self.note_blocked(self._blocked_since_s is not None)
+        now_s = time.monotonic()
+        traffic = Traffic(
+            window_s=now_s - self._started_s,
+            offered_frames=self.offered_frames,
+            delivered_frames=sum(self._latency_counts),
+            blocked_s=self._blocked_s,
+            latency_s=self._latency_s,
+            stages=tuple(self._stages.values()),
+            hops=tuple(self._hops.values()),
+        )
+        report = Report(
+            traffic=traffic,
+            failed_frames=self.failed_frames,
+            rerun_frames=self.rerun_frames,
+            latency_counts=tuple(self._latency_counts),
+            stage_frames=self._stage_frames,
+            stage_compute_s=self._stage_compute_s,
+        )
+        self._start(now_s)
+        return report
+
+    def _start(self, now_s: float) -> None:
+        self.offered_frames = self.failed_frames = self.rerun_frames = self._stage_frames = 0
+        self._started_s = now_s
+        self._blocked_s = self._latency_s = self._stage_compute_s = 0.0
+        self._latency_counts = [0] * (len(LATENCY_BUCKETS_S) + 1)
+        self._stages: dict[Hashable, StageSample] = {}
+        self._hops: dict[Hashable, HopSample] = {}
+
+
+def _add(totals: dict[Hashable, Sample], key: Hashable, sample: Sample, *fields: str) -> None:
+    if earlier := totals.get(key):
+        sums = {
+            name: getattr(earlier, name) + getattr(sample, name) for name in ("frames", *fields)
+        }
+        sample = replace(sample, **sums)
+    totals[key] = sample

@@ -1,0 +1,1 @@
+"""The built-in source, which reads cameras and files."""

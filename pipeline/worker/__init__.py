@@ -1,0 +1,1 @@
+"""The worker process, as a head and as a peer."""

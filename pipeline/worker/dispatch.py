@@ -1,0 +1,239 @@
+"""The head's frames: each is sent down a route, kept until it is back, and answered once."""
+
+import itertools
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from placerd.core.errors import PlacerdError
+from placerd.core.profile import ModelProfile
+from placerd.pipeline.link.link import PeerLink
+from placerd.pipeline.model import pictures
+from placerd.pipeline.protocol.link_messages import Failed, Refused, Result, Trail, Work
+from placerd.pipeline.runtime import frame_tensors as cargo
+from placerd.pipeline.runtime.context import Workshop, reason_for
+from placerd.pipeline.runtime.frame_tensors import Cargo, Packed
+from placerd.pipeline.runtime.loaded_model import Engine, Step
+from placerd.pipeline.worker import lanes
+from placerd.pipeline.worker.callers import Job
+from placerd.pipeline.worker.lanes import Lane
+from placerd.pipeline.worker.router import NO_ROUTE, Router
+
+log = logging.getLogger(__name__)
+
+REST_AFTER_REFUSAL_S = 1.0
+# How long frames may stay on a route that the plan has left, and on one that is alive but
+# returns nothing: at least these seconds, and at least this many runs of the model at home.
+RETIRED_PATIENCE = (1.0, 3)
+STUCK_PATIENCE = (30.0, 30)
+
+
+@dataclass(eq=False, slots=True)
+class _Flight:
+    """One attempt at a job."""
+
+    ticket: int
+    job: Job
+    lane: Lane
+    started_s: float
+    wait_s: float = 0.0
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        shop: Workshop,
+        engine: Engine,
+        profile: ModelProfile,
+        *,
+        waiting: deque[Job],
+        on_delivered: Callable[[Job, Trail], None],
+    ) -> None:
+        self.router = Router(shop, engine, profile)
+        self._on_delivered = on_delivered
+        self._shop = shop
+        self._engine = engine
+        self._waiting = waiting
+        self._whole_s = profile.time_ms(0, profile.block_count) / 1000
+        # From a random start, so that a late result for an earlier worker matches nothing.
+        self._tickets = itertools.count(secrets.randbits(52))
+        self._flights: dict[int, _Flight] = {}
+        self._home_backlog = 0
+
+    @property
+    def frames_under_way(self) -> int:
+        return len(self._flights)
+
+    def pump(self) -> None:
+        """Start as many waiting frames as there is room for."""
+        while self._waiting and not self._shop.orders.hold and self._place(self._waiting[0]):
+            self._waiting.popleft()
+        self._shop.tally.note_blocked(bool(self._waiting))
+
+    def tick(self, now_s: float) -> None:
+        self._recall(lambda lane: self._has_overstayed(lane, now_s), rest=True)
+
+    def on_link_changed(self, link: PeerLink) -> None:
+        if not link.responsive:
+            self._recall(lambda lane: link.peer in lane.peers)
+        self.pump()
+
+    def on_hop_broken(self, sender: str, receiver: str) -> None:
+        self._recall(lambda lane: (sender, receiver) in itertools.pairwise(lane.peers), rest=True)
+
+    def on_answer(
+        self, link: PeerLink, answer: Result | Refused | Failed, body: memoryview
+    ) -> None:
+        flight = self._flights.get(answer.ticket)
+        if flight is None or link.peer not in flight.lane.peers:
+            return
+        if isinstance(answer, Refused):
+            log.debug("a frame was refused: %s", answer.reason)
+            self._recall_one(flight, rest=True)
+        elif isinstance(answer, Failed):
+            self._retry_at_home(flight, f"on {link.peer}: {answer.reason}")
+        else:
+            try:
+                self._deliver(flight, cargo.unpack(body, answer.trail))
+            except PlacerdError as error:
+                self._retry_at_home(flight, f"from {link.peer}: {error}")
+        self.pump()
+
+    def _place(self, job: Job) -> bool:
+        """Start a job or answer it with an error. False if it has to wait."""
+        if job.abandoned:
+            return True
+        if reason := self._reason_to_fail(job):
+            self._fail(job, reason)
+            return True
+        candidates = self.router.home_lanes() if job.failure else self.router.open_lanes()
+        lane = lanes.choose(candidates, self._home_backlog)
+        if lane:
+            self._launch(job, lane)
+        return lane is not None
+
+    def _reason_to_fail(self, job: Job) -> str | None:
+        if self._shop.orders.routes == ():
+            return NO_ROUTE
+        if job.failure and self.router.home_obstacle():
+            return job.failure
+        try:
+            if not pictures.is_picture(job.inputs):
+                self._engine.graph.check_inputs(job.inputs)
+        except PlacerdError as error:
+            return reason_for(error)
+        return None
+
+    def _launch(self, job: Job, lane: Lane) -> None:
+        flight = _Flight(next(self._tickets), job, lane, time.monotonic())
+        self._flights[flight.ticket] = flight
+        if not lane.frames:
+            lane.progress_s = flight.started_s
+        lane.frames += 1
+        job.start()
+        runner, step = self._shop.coder, None
+        if lane.home_span:
+            self._home_backlog += 1
+            runner, step = self._shop.compute, self._engine.reserve(lane.stages[0])
+        runner.run(partial(self._do_home_part, flight, step), partial(self._go_on, flight))
+
+    def _do_home_part(self, flight: _Flight, step: Step | None) -> Cargo | Packed:
+        """For a thread."""
+        flight.wait_s = time.monotonic() - flight.started_s
+        load, stages = Cargo(flight.job.inputs, Trail()), flight.lane.stages
+        if step:
+            load, stages = step(load), stages[1:]
+        if not stages:
+            return load
+        sender, stage = self._shop.settings.node, stages[0]
+        return cargo.pack(
+            load, sender=sender, receiver=stage.node, split=stage.start, codec=stage.codec
+        )
+
+    def _go_on(self, flight: _Flight, outcome: Cargo | Packed | Exception) -> None:
+        if flight.lane.home_span:
+            self._home_backlog -= 1
+            if not isinstance(outcome, Exception):
+                self._shop.tally.note_computed(outcome.trail)
+        if flight.ticket in self._flights:
+            if isinstance(outcome, Packed):
+                self._send(flight, outcome)
+            elif isinstance(outcome, Cargo):
+                self._deliver(flight, outcome)
+            elif flight.lane.peers:
+                self._retry_at_home(flight, reason_for(outcome))
+            else:
+                self._land(flight)
+                self._fail(flight.job, reason_for(outcome))
+        self.pump()
+
+    def _send(self, flight: _Flight, packed: Packed) -> None:
+        lane = flight.lane
+        link = self._shop.network.dialled.get(lane.peers[0])
+        if link is None or not link.responsive:
+            self._recall_one(flight, rest=False)
+            return
+        work = Work(
+            ticket=flight.ticket,
+            head=self._shop.settings.node,
+            model_id=self._engine.graph.model_id,
+            stages=lane.stages,
+            position=len(lane.stages) - len(lane.peers),
+            trail=packed.trail_over(link),
+        )
+        link.send(work, packed.buffers, key=flight.ticket)
+
+    def _deliver(self, flight: _Flight, outputs: Cargo) -> None:
+        self._land(flight)
+        now_s = flight.lane.progress_s = time.monotonic()
+        try:
+            flight.job.succeed(outputs.tensors)
+        except PlacerdError as error:
+            self._fail(flight.job, f"the outputs cannot be returned: {error}")
+            return
+        if flight.lane.peers:
+            flight.lane.learn(outputs.trail, wait_s=flight.wait_s)
+        self._shop.tally.note_delivered(outputs.trail, now_s - flight.started_s)
+        self._on_delivered(flight.job, outputs.trail)
+
+    def _fail(self, job: Job, reason: str) -> None:
+        self._shop.tally.failed_frames += 1
+        job.fail(reason)
+
+    def _retry_at_home(self, flight: _Flight, reason: str) -> None:
+        """Either the frame is bad or the route is. Running it here tells which."""
+        flight.job.failure = reason
+        self._recall_one(flight, rest=False)
+
+    def _has_overstayed(self, lane: Lane, now_s: float) -> bool:
+        def over(since_s: float, patience: tuple[float, int]) -> bool:
+            return now_s - since_s > max(patience[0], patience[1] * self._whole_s)
+
+        if not lane.peers:
+            return False
+        if lane.retired_s is not None:
+            return over(lane.retired_s, RETIRED_PATIENCE)
+        return over(lane.progress_s, STUCK_PATIENCE)
+
+    def _recall(self, affected: Callable[[Lane], bool], *, rest: bool = False) -> None:
+        # The newest first, because each goes to the front of the queue.
+        for flight in reversed([f for f in self._flights.values() if affected(f.lane)]):
+            self._recall_one(flight, rest=rest)
+        self.pump()
+
+    def _recall_one(self, flight: _Flight, *, rest: bool) -> None:
+        self._land(flight)
+        if link := self._shop.network.dialled.get(flight.lane.peers[0]):
+            link.withdraw(flight.ticket)
+        if rest:
+            flight.lane.resting_until_s = time.monotonic() + REST_AFTER_REFUSAL_S
+        self._shop.tally.rerun_frames += 1
+        self._waiting.appendleft(flight.job)
+
+    def _land(self, flight: _Flight) -> None:
+        del self._flights[flight.ticket]
+        flight.lane.frames -= 1

@@ -1,0 +1,163 @@
+"""A worker as a head: loads its own model, and takes frames for it."""
+
+import time
+from collections import deque
+from pathlib import Path
+from weakref import WeakSet
+
+from placerd.core.errors import PlacerdError
+from placerd.core.observation import Link
+from placerd.pipeline.link.link import PeerLink
+from placerd.pipeline.profiling import profiler
+from placerd.pipeline.protocol.link_messages import (
+    Broken,
+    Failed,
+    Offer,
+    Refused,
+    Result,
+    Trail,
+    Want,
+)
+from placerd.pipeline.protocol.messages import ModelRefused, ModelStatus, Profiled
+from placerd.pipeline.runtime.context import Workshop, reason_for
+from placerd.pipeline.runtime.loaded_model import Engine
+from placerd.pipeline.runtime.model_transfer import Uploads
+from placerd.pipeline.worker.callers import Desk, Job
+from placerd.pipeline.worker.dispatch import Dispatcher
+from placerd.pipeline.worker.reprofile import Reprofiler
+
+NO_MODEL = "this node has no model; set pipeline.model in its config"
+FORGET_LINKS_AFTER_S = 60.0
+
+
+class Head:
+    """Until the model is loaded and timed, frames wait."""
+
+    def __init__(self, shop: Workshop) -> None:
+        self.desk = Desk(self._on_job)
+        self._shop = shop
+        self._waiting: deque[Job] = deque()
+        self._refusal = None if shop.settings.model_path else NO_MODEL
+        self._engine: Engine | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._reprofiler: Reprofiler | None = None
+        self._offer: Offer | None = None
+        self._uploads: Uploads | None = None
+        self._offered: WeakSet[PeerLink] = WeakSet()
+        self._links_seen: dict[tuple[str, str], tuple[float, Link]] = {}
+
+    @property
+    def status(self) -> ModelStatus | None:
+        return self._engine.status if self._engine else None
+
+    @property
+    def queue_depths(self) -> dict[str, int]:
+        under_way = self._dispatcher.frames_under_way if self._dispatcher else 0
+        return {"waiting": len(self._waiting), "under_way": under_way}
+
+    @property
+    def peers_links(self) -> list[Link]:
+        """The links that start at a peer, as frames that crossed them have told."""
+        since_s = time.monotonic() - FORGET_LINKS_AFTER_S
+        self._links_seen = {k: seen for k, seen in self._links_seen.items() if seen[0] > since_s}
+        return [link for _, link in self._links_seen.values()]
+
+    async def load(self, path: Path) -> None:
+        try:
+            await self._load(path)
+        except (PlacerdError, OSError, MemoryError) as error:
+            self._refusal = reason_for(error)
+            self._shop.emit(ModelRefused(self._refusal))
+        self._pump()
+
+    def follow_orders(self) -> None:
+        for link in self._shop.network.dialled.values():
+            self._make_offer(link)
+        if self._dispatcher:
+            self._dispatcher.router.follow_orders()
+        self._pump()
+
+    def tick(self, now_s: float) -> None:
+        for job in [job for job in self._waiting if job.abandoned]:
+            self._waiting.remove(job)
+        if self._dispatcher:
+            self._dispatcher.tick(now_s)
+        if self._waiting:
+            reason = self._reason_for_delay()
+            for caller in {job.caller for job in self._waiting}:
+                caller.explain_delay(reason)
+
+    def on_link_changed(self, link: PeerLink) -> None:
+        self._make_offer(link)
+        if self._dispatcher:
+            self._dispatcher.on_link_changed(link)
+
+    def on_payload(
+        self, link: PeerLink, payload: Result | Refused | Failed | Broken | Want, body: memoryview
+    ) -> None:
+        if isinstance(payload, Want):
+            if self._uploads and link in self._offered:
+                self._uploads.answer(link, payload)
+        elif self._dispatcher and isinstance(payload, Broken):
+            self._dispatcher.on_hop_broken(link.peer, payload.node)
+        elif self._dispatcher and not isinstance(payload, Broken):
+            self._dispatcher.on_answer(link, payload, body)
+
+    async def _load(self, path: Path) -> None:
+        shop, settings = self._shop, self._shop.settings
+        model_id = await shop.load(lambda: shop.store.add(path))
+        graph = await shop.load(lambda: shop.store.open(model_id, settings.input_shapes))
+        profile = await shop.load(
+            lambda: profiler.profile_model(
+                graph,
+                threads=settings.threads,
+                providers=settings.providers,
+                cache_dir=Path(settings.state_dir) / "profiles",
+                clock_ratio=shop.orders.clock_ratio,
+            )
+        )
+        size_bytes, _ = shop.store.chunks(model_id)
+        shop.emit(Profiled(profile))
+        self._offer = Offer(model_id, size_bytes, graph.input_shapes, settings.preprocessing)
+        self._uploads = Uploads(shop.store, model_id)
+        self._engine = Engine(graph, settings.preprocessing, shop, on_change=self._pump)
+        self._reprofiler = Reprofiler(shop, graph, profile)
+        self._dispatcher = Dispatcher(
+            shop, self._engine, profile, waiting=self._waiting, on_delivered=self._on_delivered
+        )
+        self.follow_orders()
+        shop.report_soon()
+
+    def _make_offer(self, link: PeerLink) -> None:
+        if self._offer and link.peer in self._shop.orders.leased and link not in self._offered:
+            self._offered.add(link)
+            link.send(self._offer)
+
+    def _on_job(self, job: Job) -> None:
+        self._shop.tally.offered_frames += 1
+        self._waiting.append(job)
+        self._pump()
+
+    def _on_delivered(self, job: Job, trail: Trail) -> None:
+        for link in trail.links:
+            if link.sender != self._shop.settings.node:
+                self._links_seen[link.sender, link.receiver] = (time.monotonic(), link)
+        if self._reprofiler:
+            self._reprofiler.consider(job.inputs)
+
+    def _pump(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.pump()
+        while self._refusal and self._waiting:
+            self._shop.tally.failed_frames += 1
+            self._waiting.popleft().fail(self._refusal)
+
+    def _reason_for_delay(self) -> str:
+        if not self._dispatcher:
+            return "the model is still being loaded and timed"
+        if self._shop.orders.hold:
+            return "a node is making room in its memory for the next plan"
+        router = self._dispatcher.router
+        if router.open_lanes():
+            return "every route is full"
+        return router.home_obstacle() or "the model's session is still being built"

@@ -1,0 +1,75 @@
+"""Corrects a profile's sizes when real frames turn out unlike the made-up one that it timed."""
+
+import asyncio
+import logging
+import statistics
+import time
+from collections import deque
+
+from placerd.core.errors import PlacerdError
+from placerd.core.plan import Codec
+from placerd.core.profile import ModelProfile
+from placerd.pipeline.model.graph import ModelGraph
+from placerd.pipeline.profiling import profiler
+from placerd.pipeline.protocol import codecs, wire
+from placerd.pipeline.protocol.codecs import Tensors
+from placerd.pipeline.protocol.messages import Profiled
+from placerd.pipeline.runtime.context import Workshop
+
+log = logging.getLogger(__name__)
+
+RECENT_FRAMES = 15
+TOLERATED_RATIO = 1.3
+CHECK_PERIOD_S = 5.0
+# Measuring builds a session for every block, which takes CPU from the frames.
+REST_AFTER_MEASURING_S = 60.0
+
+_TELLING_CODECS: tuple[Codec, ...] = ("raw", "zstd")
+
+
+class Reprofiler:
+    def __init__(self, shop: Workshop, graph: ModelGraph, profile: ModelProfile) -> None:
+        self._shop = shop
+        self._graph = graph
+        self._profile = profile
+        self._sizes: deque[int] = deque(maxlen=RECENT_FRAMES)
+        self._due_s = 0.0
+        self._check: asyncio.Task[None] | None = None
+
+    def consider(self, frame: Tensors) -> None:
+        """Call with each frame that went through. Only one of typical size is ever measured."""
+        self._sizes.append(sum(array.nbytes for array in frame.values()))
+        if self._check or time.monotonic() < self._due_s or self._shop.orders.shedding:
+            return
+        if self._sizes[-1] == statistics.median_low(self._sizes):
+            self._check = asyncio.create_task(self._correct(frame))
+
+    async def _correct(self, frame: Tensors) -> None:
+        rest_s = CHECK_PERIOD_S
+        try:
+            if await asyncio.to_thread(self._differs, frame):
+                rest_s = REST_AFTER_MEASURING_S
+                self._profile = await self._shop.load(lambda: self._measure(frame))
+                self._shop.emit(Profiled(self._profile))
+        except (PlacerdError, MemoryError) as error:
+            log.warning("cannot measure the model with a real frame: %s", error)
+        self._check, self._due_s = None, time.monotonic() + rest_s
+
+    def _differs(self, frame: Tensors) -> bool:
+        costs = self._profile.transfers[0]
+        ratios = (
+            wire.size_of(codecs.encode(frame, codec)) / costs[codec].wire_bytes
+            for codec in _TELLING_CODECS
+        )
+        return any(max(ratio, 1 / ratio) > TOLERATED_RATIO for ratio in ratios)
+
+    def _measure(self, frame: Tensors) -> ModelProfile:
+        settings = self._shop.settings
+        return profiler.remeasure_transfers(
+            self._profile,
+            self._graph,
+            frame,
+            preprocessing=settings.preprocessing,
+            threads=settings.threads,
+            providers=settings.providers,
+        )

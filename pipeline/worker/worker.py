@@ -1,0 +1,154 @@
+"""The worker process: runs blocks and moves tensors, as its control process orders."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from placerd.core.observation import Link
+from placerd.pipeline.link.link import PeerLink
+from placerd.pipeline.link.peer_links import Network
+from placerd.pipeline.protocol.link_messages import Chunk, Offer, Payload, Work
+from placerd.pipeline.protocol.messages import Orders, WorkerSettings
+from placerd.pipeline.runtime.context import Workshop
+from placerd.pipeline.worker.head import Head
+from placerd.pipeline.worker.serving import Server
+from placerd.support.child import Channel, connect_to_parent
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.25
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings, channel: Channel) -> None:
+        self._settings = settings
+        self._channel = channel
+        self._loop = asyncio.get_running_loop()
+        self._report_due = asyncio.Event()
+        self._network = Network(
+            settings, on_change=self._on_link_changed, on_payload=self._on_payload
+        )
+        self._shop = Workshop(
+            settings, self._network, emit=channel.send, report_soon=self._report_due.set
+        )
+        self._head = Head(self._shop)
+        self._server = Server(self._shop)
+
+    async def run(self) -> None:
+        threading.Thread(target=self._take_orders, name="orders", daemon=True).start()
+        duties = [self._tick(), self._report(), self._network.listen()]
+        if self._settings.client_fd is not None:
+            duties.append(self._head.desk.listen(self._settings.client_fd))
+        if self._settings.model_path:
+            duties.append(self._head.load(Path(self._settings.model_path)))
+        await asyncio.gather(*duties)
+
+    def _take_orders(self) -> None:
+        try:
+            for orders in self._channel.messages(Orders):
+                self._loop.call_soon_threadsafe(self._follow, orders)
+        except Exception as error:
+            _die(error)
+        os._exit(0)
+
+    def _follow(self, orders: Orders) -> None:
+        self._shop.orders = orders
+        unwanted = (self._settings.node, orders.service.head if orders.service else None)
+        addresses = {name: at for name, at in orders.addresses.items() if name not in unwanted}
+        self._network.connect(addresses, probed=orders.leased)
+        self._head.follow_orders()
+        self._server.follow_orders()
+
+    def _on_link_changed(self, link: PeerLink) -> None:
+        if link.dialled:
+            self._head.on_link_changed(link)
+            self._server.on_link_changed(link)
+            self._report_due.set()
+
+    def _on_payload(self, link: PeerLink, payload: Payload, body: memoryview) -> None:
+        match payload:
+            case Work():
+                self._server.on_work(link, payload, body)
+            case Offer():
+                self._server.on_offer(link, payload)
+            case Chunk():
+                self._server.on_chunk(link, payload, body)
+            case _ if link.dialled:
+                self._head.on_payload(link, payload, body)
+
+    async def _tick(self) -> None:
+        while True:
+            due_s = time.monotonic() + TICK_S
+            await asyncio.sleep(TICK_S)
+            now_s = time.monotonic()
+            self._network.tick(now_s, stall_s=now_s - due_s if now_s - due_s > TICK_S else 0.0)
+            self._head.tick(now_s)
+
+    async def _report(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.report_period_s):
+                    await self._report_due.wait()
+            self._report_due.clear()
+            head_link = self._server.head_link
+            report = replace(
+                self._shop.tally.take(),
+                own=self._head.status,
+                served=self._server.status,
+                head_silent_s=head_link.silent_s if head_link else None,
+                links=self._links(),
+                link_errors=self._network.link_errors(),
+                queue_depths=self._head.queue_depths | {"serving": self._server.queued_frames},
+            )
+            self._channel.send(report)
+
+    def _links(self) -> tuple[Link, ...]:
+        alive = {name: link for name, link in self._network.dialled.items() if link.alive}
+        ours = [path for link in alive.values() if (path := link.measured)]
+        nodes = {self._settings.node, *alive}
+        theirs = [path for path in self._head.peers_links if {path.sender, path.receiver} <= nodes]
+        return (*ours, *theirs)
+
+
+def _die(error: object) -> NoReturn:
+    """A bug may have dropped a frame. After a restart, clients send theirs again."""
+    cause = error if isinstance(error, BaseException) else None
+    log.critical("the worker failed: %s", error, exc_info=cause)
+    os._exit(1)
+
+
+def _on_loop_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    _die(context.get("exception") or context["message"])
+
+
+def _watched_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    """A task whose failure is fatal at once, although nothing awaits it."""
+    task = asyncio.Task(work, loop=loop, **options)
+    task.add_done_callback(lambda done: done.cancelled() or done.result())
+    return task
+
+
+async def _serve(channel: Channel) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(_on_loop_error)
+    loop.set_task_factory(_watched_task)
+    try:
+        worker = Worker(channel.receive(WorkerSettings), channel)
+        gc.freeze()  # Or each full collection walks every imported module, while frames wait.
+        await worker.run()
+    except EOFError:
+        return
+    except Exception as error:
+        _die(error)
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(connect_to_parent()))

@@ -1,0 +1,143 @@
+"""An evaluation for people and for their own analysis: tables, per-step records and plots."""
+
+import csv
+import importlib.metadata
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from placerd.simulation.evaluation.claims import Finding, check_claims
+from placerd.simulation.evaluation.evaluation import Settings
+from placerd.simulation.evaluation.scores import Result, Trial, results_of
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+Source = Literal["simulated", "live"]
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    software: str
+    source: Source
+    settings: Settings
+    results: list[Result]
+    claims: list[Finding]
+
+
+class Table(Struct, frozen=True):
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def make_report(trials: Sequence[Trial], settings: Settings, source: Source) -> Report:
+    return Report(
+        software=importlib.metadata.version("placerd"),
+        source=source,
+        settings=settings,
+        results=results_of(trials),
+        # Live runs follow one another, so they are not paired and prove no claim.
+        claims=list(check_claims(trials)) if source == "simulated" else [],
+    )
+
+
+def tables(report: Report) -> Iterator[Table]:
+    header = ("policy", "fps", "ms", "W", "on target", "s hot", "÷ planner", "departs")
+    for objective in dict.fromkeys(result.objective for result in report.results):
+        rows = [_result_row(result) for result in report.results if result.objective == objective]
+        yield Table(f"{objective} ({report.source})", header, rows)
+    if report.claims:
+        columns = ("objective", "rival", "dqn ÷ rival", "needs", "holds")
+        rows = [
+            (claim.objective, claim.rival, str(claim.ratio), claim.needs, _yes_or_no(claim.holds))
+            for claim in report.claims
+        ]
+        yield Table("does the DQN earn its place? (simulated)", columns, rows)
+
+
+def write_report(folder: Path, report: Report, trials: Sequence[Trial]) -> None:
+    document = msgspec.json.format(msgspec.json.encode(report, enc_hook=str))
+    (folder / "results.json").write_bytes(document + b"\n")
+    with (folder / "steps.csv").open("w", newline="", encoding="utf-8") as file:
+        records = _records(trials)
+        first = next(records)
+        writer = csv.DictWriter(file, first)
+        writer.writeheader()
+        writer.writerow(first)
+        writer.writerows(records)
+    sections = [
+        "# placerd evaluation",
+        "`÷ planner` is in the objective's own unit, and more is better: frames/s, the inverse of "
+        "the latency, or frames delivered per joule. ± is a 95% interval over the seeds.",
+        *map(_markdown, tables(report)),
+        *(f"![{path.stem}]({path.name})" for path in _plots(folder, trials)),
+    ]
+    (folder / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _result_row(result: Result) -> tuple[str, ...]:
+    def shown(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    return (
+        result.policy if result.tuning == "default" else f"{result.policy} ({result.tuning})",
+        shown(result.fps, ".2f"),
+        shown(result.latency_ms, ".0f"),
+        shown(result.watts, ".2f"),
+        shown(result.target_met_ratio, ".1%"),
+        shown(result.seconds_over_limit, ".1f"),
+        str(result.merit or ""),
+        shown(result.departure_ratio, ".0%"),
+    )
+
+
+def _yes_or_no(holds: bool | None) -> str:
+    return {True: "yes", False: "NO", None: "needs 2 seeds"}[holds]
+
+
+def _markdown(table: Table) -> str:
+    rows = [table.header, ("---",) * len(table.header), *table.rows]
+    lines = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
+    return "\n".join([f"## {table.title}", "", *lines])
+
+
+def _records(trials: Sequence[Trial]) -> Iterator[dict[str, object]]:
+    for trial in trials:
+        for step in trial.run.steps:
+            outcome, clocks = step.outcome, step.plan.clocks.items()
+            record = {
+                "policy": trial.label,
+                "objective": trial.objective,
+                "scenario": trial.scenario,
+                "seed": trial.seed,
+                "time_s": step.time_s,
+                "split": step.split,
+                "routes": "; ".join(f"{r.share:.2f} {r.label}" for r in step.plan.routes),
+                "clocks_mhz": "; ".join(
+                    f"{node} {khz // 1000}" for node, levels in clocks for khz in levels.values()
+                ),
+                "fps": outcome.fps,
+                "latency_ms": outcome.latency_ms,
+                "watts": outcome.power_w,
+                "target_met": outcome.target_met,
+                "hottest_c": max(outcome.temperature_c.values(), default=None),
+                "reward": step.reward.total,
+                **{f"reward_{term}": value for term, value in asdict(step.reward).items()},
+            }
+            yield {name: round(v, 4) if isinstance(v, float) else v for name, v in record.items()}
+
+
+def _plots(folder: Path, trials: Sequence[Trial]) -> list[Path]:
+    try:
+        from placerd.simulation.evaluation.plots import draw_plots
+    except ModuleNotFoundError as error:
+        log.warning("no plots: they need %s, which comes with the extra 'sim'", error.name)
+        return []
+    return draw_plots(folder, trials)

@@ -1,0 +1,1 @@
+"""A cluster that can be stepped, one decision at a time."""

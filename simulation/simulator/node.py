@@ -1,0 +1,131 @@
+"""One simulated node: its board, its sessions, its link, and what the head hears of them."""
+
+import random
+from collections.abc import Iterable
+
+from placerd.core.observation import NodeView
+from placerd.core.plan import Span
+from placerd.simulation.simulator.flow import Pace
+from placerd.simulation.simulator.physics import SimulatedBoard, settle
+from placerd.simulation.world import NodeSetup, Scenario
+
+BYTES_PER_MBIT = 125_000
+# A link that carries nothing at all would be dropped by the daemon; here it crawls.
+SLOWEST_MBPS = 0.01
+
+# Assumed, on a Pi 4: building a session, and the share of the CPUs that takes from inference.
+BUILD_S = 0.15
+BUILD_S_PER_BYTE = 12e-9
+BUILD_LOAD_RATIO = 0.3
+SPARE_SESSION_BYTES = 512 << 20
+
+# A link's rate is averaged over the frames it carries; an idle one is only probed now and then.
+ESTIMATE_LAG_S = 1.0
+ESTIMATE_NOISE = 0.05
+PROBE_PERIOD_S = 5.0
+PROBE_NOISE = 0.15
+
+# A peer's report sometimes just misses the head's decision.
+LATE_REPORT_CHANCE = 0.1
+STALE_AFTER_REPORTS = 3
+SPEED_NOISE = 0.02
+
+
+class SimulatedNode:
+    """Draws the same random numbers whatever the plan, so that runs of one seed are paired."""
+
+    def __init__(self, setup: NodeSetup, scenario: Scenario, seed: str) -> None:
+        self.setup = setup
+        self._workload = scenario.workload
+        self._is_head = setup is scenario.nodes[0]
+        self._noise = random.Random(seed)
+        self.board = SimulatedBoard(setup, scenario.temperature_limit_c, self._noise)
+
+        slowness = scenario.nodes[0].kind.speed / setup.kind.speed
+        self._slowness = 1.0 if self._is_head else slowness * self._noise.lognormvariate(0, 0.1)
+        self._luck = 1.0
+        self._reported = self.board.state
+        self._late_reports = 0
+
+        self._sessions: dict[Span, int] = {}
+        """Bytes by span, the least recently used first."""
+        self._building_s: dict[Span, float] = {}
+
+        self.estimated_bytes_per_s = self.bytes_per_s(0.0, scenario.period_s)
+        self._measured_s = 0.0
+
+    def bytes_per_s(self, now_s: float, duration_s: float) -> float:
+        return BYTES_PER_MBIT * max(SLOWEST_MBPS, self.setup.link_mbps.mean(now_s, duration_s))
+
+    def other_load_ratio(self, now_s: float) -> float:
+        others = self.setup.other_load_ratio.at(now_s)
+        return others + (1 - others) * BUILD_LOAD_RATIO if self._building_s else others
+
+    def pace(self, now_s: float) -> Pace:
+        kind, clock_ratio = self.setup.kind, self.board.clock_ratio
+        free_ratio = (1 - self.other_load_ratio(now_s)) * self._luck
+        inference = kind.speed * clock_ratio**self._workload.clock_exponent
+        return Pace(inference * free_ratio, kind.cpu_speed * clock_ratio * free_ratio)
+
+    def prepare(self, spans: Iterable[Span]) -> float:
+        """Build the missing sessions, and give up on any others. Returns the seconds left."""
+        self._building_s = {
+            span: self._building_s.get(span) or self._build_s(span)
+            for span in spans
+            if span not in self._sessions
+        }
+        return sum(self._building_s.values())
+
+    def build(self, elapsed_s: float) -> None:
+        for span, left_s in list(self._building_s.items()):
+            if left_s > elapsed_s + 1e-9:
+                self._building_s[span] = left_s - elapsed_s
+                return
+            elapsed_s -= left_s
+            del self._building_s[span]
+            self._sessions[span] = self._workload.costs.memory_bytes(*span)
+
+    def use(self, spans: Iterable[Span]) -> None:
+        """Keep these sessions, and as many of the most recent others as there is room for."""
+        in_use = {span: self._sessions.pop(span) for span in spans}
+        room_bytes = min(SPARE_SESSION_BYTES, self.setup.kind.memory_bytes - sum(in_use.values()))
+        while self._sessions and sum(self._sessions.values()) > room_bytes:
+            del self._sessions[next(iter(self._sessions))]
+        self._sessions |= in_use
+
+    def finish_period(self, now_s: float, period_s: float, *, carried_frames: bool) -> None:
+        self.board.review(now_s)
+        self._luck = self._noise.lognormvariate(0, SPEED_NOISE)
+        if self._is_head:
+            self._reported = self.board.state
+            return
+        self._measure_link(now_s, period_s, carried_frames)
+        if self._noise.random() < LATE_REPORT_CHANCE:
+            self._late_reports += 1
+        else:
+            self._reported, self._late_reports = self.board.state, 0
+
+    def view(self) -> NodeView:
+        return NodeView(
+            board=self._reported,
+            memory_budget_bytes=self.setup.kind.memory_bytes,
+            slowness=self._slowness,
+            ready_spans=tuple(self._sessions),
+            stale=self._late_reports >= STALE_AFTER_REPORTS,
+        )
+
+    def _build_s(self, span: Span) -> float:
+        work_s = BUILD_S + BUILD_S_PER_BYTE * self._workload.costs.memory_bytes(*span)
+        return work_s / (self.setup.kind.cpu_speed * self.board.clock_ratio)
+
+    def _measure_link(self, now_s: float, period_s: float, carried_frames: bool) -> None:
+        error = self._noise.gauss()
+        unmeasured_s = now_s - self._measured_s
+        if not carried_frames and unmeasured_s < PROBE_PERIOD_S:
+            return
+        noise = ESTIMATE_NOISE if carried_frames else PROBE_NOISE
+        sample = self.bytes_per_s(max(0.0, now_s - period_s), period_s) * (1 + noise) ** error
+        self.estimated_bytes_per_s = settle(
+            self.estimated_bytes_per_s, sample, unmeasured_s, ESTIMATE_LAG_S
+        )
+        self._measured_s = now_s

@@ -1,0 +1,79 @@
+import subprocess
+import sys
+from typing import get_args
+
+import pytest
+from msgspec.structs import replace
+from rich.console import Console
+
+from placerd.cli.parts.status_view import render
+from placerd.core.plan import Route
+from placerd.core.prediction import Bottleneck
+from placerd.core.problem import Problem
+from tests.support.statuses import bare_status, head_status, peer_status, plan_status
+
+
+def shown(status, width=100):
+    console = Console(width=width, color_system=None)
+    with console.capture() as capture:
+        console.print(render(status))
+    return [" ".join(line.split()) for line in capture.get().splitlines()]
+
+
+def test_each_node_has_a_row():
+    lines = shown(head_status(peers=(peer_status(throttled=("under_voltage",)),)))
+    assert "porch 61.5/75 1200/1400 90% ~5.2 W -" in lines
+    assert "shed 61.5/75 1200/1400 90% ~5.2 W 80.0 Mbit/s serves porch" in lines
+    assert "2.5 ms firmware: under voltage" in lines
+
+
+def test_the_plan_stands_beside_its_runners_up_with_their_predictions():
+    lines = shown(head_status())
+    assert "now porch[0:6] > shed[6:14] zstd porch 1400 12.5 140 10.4 71 link" in lines
+    assert "#2 porch[0:14] porch 1400 7.3 140 10.4 71 heat" in lines
+
+
+@pytest.mark.parametrize("cause", sorted(set(get_args(Bottleneck)) - {"demand"}))
+def test_it_says_what_holds_the_plan_back(cause):
+    plan = plan_status(Route.whole("porch", 14), bottleneck=cause)
+    [why] = [line for line in shown(head_status(plan=plan)) if line.startswith("Held back")]
+    assert cause in why
+
+
+def test_runners_up_that_would_look_alike_are_shown_once():
+    whole = Route.whole("porch", 14)
+    alike = [plan_status(replace(whole, share=share)) for share in (0.591, 0.593)]
+    lines = shown(head_status(runners_up=tuple(alike)))
+    assert [line.split()[0] for line in lines if line.startswith("#")] == ["#2"]
+
+
+def test_pause_overrides_and_a_missed_target_show():
+    lines = shown(head_status(paused=True, overrides={"split": 3}, target_met=False))
+    assert lines[1].startswith("Paused")
+    assert {'Overrides: {"split":3}', "Target (10 frames/s): missed"} <= set(lines)
+
+
+def test_a_node_with_nothing_to_report_and_a_plan_with_no_prediction_still_draw():
+    assert "porch -/75 - 90% ~5.2 W -" in shown(bare_status())
+    assert "No node can run the model now." in shown(head_status(plan=plan_status()))
+    unpredicted = replace(plan_status(Route.whole("porch", 14)), predicted=None)
+    assert "now porch[0:14] porch 1400" in shown(head_status(plan=unpredicted))
+
+
+def test_showing_the_status_loads_no_heavy_library():
+    modules = (
+        "placerd.cli.parts.status_view, placerd.daemon.config.file, "
+        "placerd.daemon.commands.control_socket"
+    )
+    script = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert not {"numpy", "onnx", "onnxruntime", "torch", "cryptography"} & set(loaded)
+
+
+def test_text_from_outside_is_neither_markup_nor_control_codes():
+    status = head_status(
+        peers=(peer_status(node="[/red]"),), problems=(Problem(code="x", message="\x1b[2J[b]"),)
+    )
+    text = "\n".join(shown(status))
+    assert "[/red]" in text
+    assert "! \\x1b[2J[b]" in text

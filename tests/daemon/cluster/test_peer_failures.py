@@ -1,0 +1,32 @@
+import pytest
+
+from placerd.daemon.cluster.peer_failures import FORGET_AFTER_S, PATIENCE_S, Setbacks
+
+LATE_S = PATIENCE_S + 1
+
+
+def failing_until(now_s):
+    setbacks = Setbacks()
+    for moment_s in (0, now_s):
+        setbacks.note(moment_s, {"p": "run"}, failing={"p"}, working=())
+    return setbacks
+
+
+def test_a_short_failure_is_overlooked():
+    assert failing_until(PATIENCE_S - 1).unusable == ()
+
+
+def test_a_long_failure_is_remembered_after_the_lease():
+    setbacks = failing_until(LATE_S)
+    setbacks.note(2 * LATE_S, {"p": "run"}, failing=(), working=())
+    assert setbacks.unusable == ("p",)
+
+
+@pytest.mark.parametrize(
+    ("now_s", "nonce", "working"),
+    [(LATE_S, "run", {"p"}), (LATE_S, "next run", ()), (LATE_S + FORGET_AFTER_S, "run", ())],
+)
+def test_success_a_restart_or_time_clears_the_record(now_s, nonce, working):
+    setbacks = failing_until(LATE_S)
+    setbacks.note(now_s, {"p": nonce}, failing=(), working=working)
+    assert setbacks.unusable == ()

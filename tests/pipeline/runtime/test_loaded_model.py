@@ -1,0 +1,91 @@
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from placerd.core.plan import Route, Stage
+from placerd.pipeline.engines import stages
+from placerd.pipeline.link.peer_links import Network
+from placerd.pipeline.profiling.profiler import profile_model
+from placerd.pipeline.protocol.link_messages import Trail
+from placerd.pipeline.protocol.messages import Orders, Preprocessing, WorkerSettings
+from placerd.pipeline.runtime import loaded_model as engine
+from placerd.pipeline.runtime.context import Workshop
+from placerd.pipeline.runtime.frame_tensors import Cargo
+from placerd.pipeline.runtime.loaded_model import Engine
+from placerd.pipeline.worker import router
+from tests.support.models import random_frame, tiny_cnn
+
+OLD, NEW, WHOLE = (0, 3), (1, 4), (0, 4)
+
+
+def make_engine(folder: Path, orders, **options):
+    settings = WorkerSettings(node="node", state_dir=str(folder), threads=1, **options)
+    network = Network(settings, on_change=print, on_payload=print)
+    shop = Workshop(settings, network, emit=lambda _event: None, report_soon=lambda: None)
+    graph = shop.store.open(shop.store.add(tiny_cnn(folder / "tiny.onnx")))
+    shop.orders = orders(graph)
+    return Engine(graph, Preprocessing(), shop)
+
+
+async def ready_after_wanting(made, *spans):
+    made.want(spans)
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+    return set(made.status.ready_spans)
+
+
+@pytest.mark.parametrize(("stages_that_fit", "ready"), [(9, {OLD, NEW}), (1.1, {NEW})])
+def test_an_old_stage_gives_way_to_a_new_one_only_if_memory_is_short(
+    tmp_path, monkeypatch, stages_that_fit, ready
+):
+    async def scenario():
+        made = make_engine(tmp_path, lambda _graph: Orders())
+        total_bytes = stages_that_fit * made.graph.memory_bytes(WHOLE)
+        for module in (engine, stages):
+            monkeypatch.setattr(
+                module, "available_bytes", lambda: total_bytes - made.status.session_bytes
+            )
+        assert await ready_after_wanting(made, OLD) == {OLD}
+        assert await ready_after_wanting(made, NEW) == ready
+        assert made.is_ready(OLD) == (OLD in ready)
+
+    asyncio.run(scenario())
+
+
+def test_a_queued_frame_does_not_rebuild_a_stage_that_was_dropped_to_make_room(tmp_path):
+    async def scenario():
+        made = make_engine(tmp_path, lambda _graph: Orders(), session_cache_bytes=0)
+        await ready_after_wanting(made, OLD)
+        step = made.reserve(Stage("node", *OLD))
+        assert await ready_after_wanting(made, NEW) == {NEW}
+        assert step(Cargo(random_frame(0), Trail())).tensors
+        assert made.status.ready_spans == (NEW,)
+
+    asyncio.run(scenario())
+
+
+def test_the_whole_model_is_no_fallback_if_it_does_not_fit_beside_the_planned_stage(
+    tmp_path, monkeypatch
+):
+    async def scenario():
+        made = make_engine(tmp_path, lambda _graph: Orders(routes=(Route.cut("node", "b", 3, 4),)))
+        await ready_after_wanting(made, OLD)
+        for module in (engine, router):
+            monkeypatch.setattr(
+                module, "available_bytes", lambda: made.graph.memory_bytes(WHOLE) - 1
+            )
+        routes = router.Router(made._shop, made, profile_model(made.graph))
+        assert routes.open_lanes() == []
+        assert "does not fit" in routes.home_obstacle()
+
+    asyncio.run(scenario())
+
+
+def test_a_banned_stage_is_not_built_and_an_impossible_one_is_reported(tmp_path):
+    async def scenario():
+        made = make_engine(tmp_path, lambda graph: Orders(banned={graph.model_id: (OLD,)}))
+        assert await ready_after_wanting(made, OLD, (2, 99), NEW) == {NEW}
+        assert made.status.failed_spans == ((2, 99),)
+        assert "killing the worker" in made.obstacle(OLD)
+
+    asyncio.run(scenario())

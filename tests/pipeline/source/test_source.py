@@ -1,0 +1,260 @@
+import contextlib
+import itertools
+import runpy
+import subprocess
+import sys
+import threading
+import types
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.source_messages import (
+    SourceDropped,
+    SourceFailed,
+    SourceResult,
+    SourceSettings,
+)
+from placerd.pipeline.source.frames import SourceError, newest, paced, shown, thinned
+from placerd.pipeline.source.source import Source
+from placerd.pipeline.source.video import video_frames
+from tests.support.models import Builder, floats
+from tests.support.sources import RtspCamera, source_on, write_video
+from tests.support.system import free_port
+from tests.support.waiting import wait_for
+from tests.support.workers import workers
+
+RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    """Its model's classes are red, green and blue."""
+    b = Builder()
+    b.Flatten(b.GlobalAveragePool("input"), name="output")
+    path = tmp_path_factory.mktemp("model") / "colours.onnx"
+    b.save(path, [floats("input", [1, 3, 16, 16])], [floats("output", [1, 3])])
+    with workers() as start:
+        rig = start("head", model=path, preprocessing=Preprocessing())
+        wait_for(lambda: rig.profile)
+        yield rig
+
+
+def events_of(worker, uri, *, most=None, **settings):
+    """Run a source in this process, to its end or until it has sent `most` events."""
+    events = []
+
+    def send(event):
+        events.append(event)
+        if len(events) == most:
+            raise KeyboardInterrupt
+
+    source = Source(
+        SourceSettings(uri=str(uri), socket_path=worker.socket_path, **settings), (16, 16), send
+    )
+    with contextlib.suppress(KeyboardInterrupt):
+        source.run()
+    return events
+
+
+def classes(results):
+    return [result.result and result.result[0]["class"] for result in results]
+
+
+def paint(path, colour):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (40, 30), colour).save(path)
+
+
+def test_a_folder_is_read_once_in_natural_order_and_a_bad_picture_only_fails_itself(
+    worker, tmp_path
+):
+    for name, colour in [("10.png", GREEN), ("2.JPG", RED), ("sub/é #1.webp", BLUE)]:
+        paint(tmp_path / name, colour)
+    for litter in ("._2.JPG", "notes.txt", "3.jpg"):
+        (tmp_path / litter).write_text("not a picture")
+    paint(tmp_path / ".thumbnails" / "1.png", RED)
+    (tmp_path / "labels.txt").write_text("red\ngreen\nblue\n")
+    results = events_of(worker, tmp_path, labels=str(tmp_path / "labels.txt"))
+    assert [(r.frame, r.name) for r in results] == list(
+        enumerate(["2.JPG", "3.jpg", "10.png", "sub/é #1.webp"])
+    )
+    assert [r.result and r.result[0]["label"] for r in results] == ["red", None, "green", "blue"]
+    assert "not a picture" in results[1].error
+
+
+def test_links_to_folders_are_followed_but_not_in_circles(worker, tmp_path):
+    paint(tmp_path / "elsewhere" / "1.png", RED)
+    (tmp_path / "pictures").mkdir()
+    (tmp_path / "pictures" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "pictures")
+    assert [each.name for each in events_of(worker, tmp_path / "pictures")] == ["linked/1.png"]
+
+
+def test_a_finished_source_stays_alive_so_that_it_is_not_restarted(worker, tmp_path, capfd, caplog):
+    caplog.set_level("INFO", "placerd")
+    paint(tmp_path / "one.png", BLUE)
+    with source_on(worker, tmp_path / "one.png") as source:
+        assert classes(source.wait_for_results(1)) == [2]
+        process = psutil.Process(source.child.pid)
+        wait_for(lambda: "finished" in capfd.readouterr().err)
+        wait_for(lambda: process.status() == psutil.STATUS_SLEEPING)
+
+
+def test_a_loop_keeps_counting(worker, tmp_path):
+    paint(tmp_path / "a.png", RED)
+    paint(tmp_path / "b.png", GREEN)
+    results = events_of(worker, tmp_path.as_uri(), loop=True, most=5)
+    assert (classes(results), results[-1].frame) == ([0, 1, 0, 1, 0], 4)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.avi", "mjpeg")])
+def test_a_video_file_gives_every_frame_with_its_position(worker, tmp_path, name, codec):
+    results = events_of(worker, write_video(tmp_path / name, [RED, GREEN, BLUE] * 4, codec=codec))
+    assert classes(results) == [0, 1, 2] * 4
+    assert [r.position_s for r in results] == pytest.approx(np.arange(12) / 25)
+
+
+def test_video_frames_are_upright_and_no_larger_than_the_model_needs(tmp_path):
+    pixels = np.zeros((360, 640, 3), np.uint8)
+    pixels[:, :320] = 255
+    path = write_video(tmp_path / "phone.mp4", [pixels], size=(640, 360), rotation=-90)
+    (content,) = (frame.load() for frame in video_frames(str(path), (63, 63)))
+    assert (content.size, content.pixels.shape) == ((360, 640), (128, 72, 3))
+    assert content.pixels[:60].min() > 200 > 50 > content.pixels[68:].max()
+
+
+def test_motion_jpeg_travels_as_jpeg(tmp_path):
+    path = write_video(tmp_path / "webcam.avi", [RED], codec="mjpeg")
+    (content,) = (frame.load() for frame in video_frames(str(path), (16, 16)))
+    assert (content.pixels[:2], content.size) == (b"\xff\xd8", (96, 64))
+
+
+def test_an_rtsp_camera_drops_and_counts_while_the_worker_stalls_and_is_redialled(worker):
+    with (
+        RtspCamera(GREEN) as camera,
+        source_on(worker, f"rtsp://me:secret@127.0.0.1:{camera.port}/live") as source,
+    ):
+        source.wait_for_results(3)
+        with worker.frozen():
+            source.wait_for(SourceDropped, len(source.of(SourceDropped)) + 5)
+        camera.hang_up()
+        failure = source.wait_for(SourceFailed)[0]
+        before = source.events[: source.events.index(failure)]
+        results = source.wait_for_results(len(source.of(SourceResult)) + 3)
+    delivered = [event.frame for event in before if isinstance(event, SourceResult)]
+    dropped = sum(event.frames for event in before if isinstance(event, SourceDropped))
+    assert len(delivered) + dropped == delivered[-1] + 1
+    assert [r.frame for r in results] == sorted({r.frame for r in results})
+    assert set(classes(results)) == {1}
+    assert f"rtsp://127.0.0.1:{camera.port}" in failure.error
+    assert "secret" not in failure.error
+
+
+def test_a_source_that_appears_late_is_read_then(worker, tmp_path):
+    with source_on(worker, tmp_path / "usb") as source:
+        assert "does not exist" in source.wait_for(SourceFailed)[0].error
+        paint(tmp_path / "mounting" / "a.png", RED)
+        (tmp_path / "mounting").rename(tmp_path / "usb")
+        assert classes(source.wait_for_results(1)) == [0]
+
+
+def test_unusable_sources_say_why(worker, tmp_path, monkeypatch):
+    def complaint(uri, **settings):
+        return events_of(worker, uri, most=1, **settings)[0].error
+
+    (tmp_path / "text.mp4").write_text("hello")
+    assert "holds no pictures" in complaint(tmp_path)
+    assert "Invalid data" in complaint(tmp_path / "text.mp4")
+    assert "Connection refused" in complaint(f"rtsp://127.0.0.1:{free_port()}/")
+    assert "cannot read the labels" in complaint(tmp_path, labels=str(tmp_path / "absent.txt"))
+    monkeypatch.delitem(sys.modules, "placerd.pipeline.source.video")
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert "pip install '.[video]'" in complaint(tmp_path / "text.mp4")
+
+
+def test_a_live_source_keeps_only_its_newest_frame_and_then_tells_why_it_ended():
+    busy, read_all, drops = threading.Event(), threading.Event(), []
+
+    def camera():
+        yield 0
+        busy.wait()
+        yield from range(1, 10)
+        read_all.set()
+        raise SourceError("unplugged")
+
+    frames = newest(camera(), on_drop=lambda: drops.append(1))
+    assert next(frames) == 0
+    busy.set()
+    read_all.wait()
+    assert (next(frames), len(drops)) == (9, 8)
+    with pytest.raises(SourceError, match="unplugged"):
+        next(frames)
+
+
+def test_a_live_source_that_nobody_reads_any_more_lets_go_of_the_camera():
+    released = threading.Event()
+
+    def camera():
+        try:
+            yield from itertools.count()
+        finally:
+            released.set()
+
+    frames = newest(camera(), on_drop=lambda: None)
+    next(frames)
+    frames.close()
+    wait_for(released.is_set)
+
+
+def test_max_fps_thins_a_live_stream_to_that_mean_rate():
+    arrivals = iter(np.arange(300) / 30)
+    assert len(list(thinned(range(300), 12, lambda: next(arrivals)))) == pytest.approx(120, abs=1)
+
+
+def test_max_fps_paces_files_without_a_burst_after_a_stall(monkeypatch):
+    clock = types.SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
+    clock.sleep = lambda seconds: setattr(clock, "now_s", clock.now_s + seconds)
+    monkeypatch.setattr("placerd.pipeline.source.frames.time", clock)
+    started_s = []
+    for work_s in paced([0.1, 5, 0, 0], 2):
+        started_s.append(clock.now_s)
+        clock.sleep(work_s)
+    assert started_s == pytest.approx([0, 0.5, 5.5, 6])
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "rtsp://me:s@c/ret@cam:554/a",
+        "rtsp://cam:554/user=me&password=secret",
+        "rtsp://cam:554?pw=1",
+    ],
+)
+def test_an_address_is_shown_without_its_password(uri):
+    assert shown(uri) == "rtsp://cam:554"
+
+
+def test_the_source_process_loads_no_model_library_and_its_messages_not_even_pillow():
+    check = (
+        "import sys, placerd.pipeline.protocol.source_messages; assert 'PIL' not in sys.modules;"
+        "import placerd.pipeline.source.source;"
+        "assert not {'onnx', 'onnxruntime', 'av'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-P", "-c", check], check=True)
+
+
+def test_the_picamera2_example_runs_with_a_stand_in_camera(worker, monkeypatch, capsys):
+    camera = mock.MagicMock()
+    shots = [np.full((240, 320, 3), colour, np.uint8) for colour in (BLUE, RED)]
+    camera.Picamera2().__enter__().capture_array.side_effect = [*shots, EOFError]
+    monkeypatch.setitem(sys.modules, "picamera2", camera)
+    example = runpy.run_path(Path(__file__).parents[3] / "examples" / "picamera2_client.py")
+    with pytest.raises(EOFError):
+        example["main"](worker.socket_path)
+    assert capsys.readouterr().out == "class 2\nclass 0\n"
