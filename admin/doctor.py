@@ -39,7 +39,7 @@ class SensorReport(Struct, frozen=True, kw_only=True):
     used: bool
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class DoctorReport(Struct, frozen=True, kw_only=True):
     version: int = REPORT_VERSION
     board: str
     daemon_running: bool
@@ -52,7 +52,7 @@ class Report(Struct, frozen=True, kw_only=True):
     problems: tuple[Problem, ...]
 
 
-def examine(config: Config) -> Report:
+def examine(config: Config) -> DoctorReport:
     hardware = config.hardware
     running = is_locked(hardware.root)
     saved, problems = _saved_limits(config, daemon_running=running)
@@ -71,7 +71,7 @@ def examine(config: Config) -> Report:
         reading = _settled_reading(sensors)
     problems += sensors.problems + _soft_limit_problems(sensors, config)
     problems += _host_problems(config) + _cluster_problems(config)
-    return Report(
+    return DoctorReport(
         board=sensors.spec.model,
         daemon_running=running,
         temperature_c=reading.temperature_c,

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from placerd.admin.doctor import DomainReport, Report, SensorReport
+from placerd.admin.doctor import DoctorReport, DomainReport, SensorReport
 
 
-def report_lines(report: Report) -> Iterator[str]:
+def report_lines(report: DoctorReport) -> Iterator[str]:
     for label, text in _findings(report):
         yield f"{label:<13}{text}"
     yield ""
@@ -17,7 +17,7 @@ def report_lines(report: Report) -> Iterator[str]:
             yield f"    Fix: {problem.fix}"
 
 
-def _findings(report: Report) -> Iterator[tuple[str, str]]:
+def _findings(report: DoctorReport) -> Iterator[tuple[str, str]]:
     yield "Board", report.board
     yield "Daemon", "running" if report.daemon_running else "not running"
     yield "Temperature", _celsius(report.temperature_c)

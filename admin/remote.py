@@ -17,7 +17,7 @@ from placerd.daemon.cluster.roster import refusal_of
 from placerd.daemon.commands.gate import SignedCommand
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.file import read_key
-from placerd.daemon.mqtt.broker import Broker, Message
+from placerd.daemon.mqtt.broker import Broker, MqttMessage
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Announcement, Topics
 
 CONNECT_TIMEOUT_S = 6.0
@@ -76,7 +76,7 @@ class _Visit(contextlib.ExitStack):
             raise PlacerdError("reaching another node needs mqtt.host in the config")
         self._config = config
         self._topics = Topics(config.cluster.name)
-        self._heard = {leaf: queue.SimpleQueue[Message]() for leaf in ("announce", "reply")}
+        self._heard = {leaf: queue.SimpleQueue[MqttMessage]() for leaf in ("announce", "reply")}
         self._broker = Broker(config, client_id=f"placerd-{secrets.token_hex(6)}")
         for leaf, heard in self._heard.items():
             self._broker.subscribe(self._topics.of(node, leaf), heard.put)
@@ -88,7 +88,7 @@ class _Visit(contextlib.ExitStack):
             raise _NoBrokerError(problem)
         return self
 
-    def messages(self, leaf: str, for_s: float) -> Iterator[tuple[str, Message]]:
+    def messages(self, leaf: str, for_s: float) -> Iterator[tuple[str, MqttMessage]]:
         deadline_s = time.monotonic() + for_s
         with contextlib.suppress(queue.Empty):
             while (left_s := deadline_s - time.monotonic()) > 0:

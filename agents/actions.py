@@ -6,9 +6,9 @@ from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan
 from placerd.core.planner import Planner
 from placerd.core.prediction import Candidate
-from placerd.core.search.decision import MOST_CANDIDATES
+from placerd.core.search.decision import MAX_CANDIDATES
 
-MOST_ACTIONS = MOST_CANDIDATES + 1
+MAX_ACTIONS = MAX_CANDIDATES + 1
 
 
 def firmware_throttles(observation: Observation) -> bool:

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from placerd.agents.features import FEATURE_COUNT, FEATURES_VERSION
-from placerd.agents.network import Network, Weights, weight_shapes
+from placerd.agents.network import QNetwork, Weights, weight_shapes
 from placerd.agents.normaliser import Normaliser
 from placerd.core.errors import PlacerdError
 from placerd.core.problem import Problem
@@ -19,7 +19,7 @@ from placerd.core.problem import Problem
 FORMAT_VERSION = 1
 SHIPPED_WEIGHTS = Path(__file__).with_name("dqn.safetensors")
 # A real one is about 100 kB. This keeps a model file, named by mistake, out of memory.
-LARGEST_FILE_BYTES = 4 * 2**20
+MAX_FILE_BYTES = 4 * 2**20
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -29,7 +29,7 @@ class CheckpointError(PlacerdError):
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    network: Network
+    network: QNetwork
     optimiser: Weights = field(default_factory=dict)
     """Adam's moments for each weight; empty before the first update."""
     updates: int = 0
@@ -38,7 +38,7 @@ class Checkpoint:
 
     @classmethod
     def untrained(cls, rng: np.random.Generator) -> "Checkpoint":
-        return cls(Network.untrained(FEATURE_COUNT, rng))
+        return cls(QNetwork.untrained(FEATURE_COUNT, rng))
 
 
 class _Versions(msgspec.Struct):
@@ -46,7 +46,7 @@ class _Versions(msgspec.Struct):
     features_version: int
 
 
-class _Header(_Versions):
+class _CheckpointHeader(_Versions):
     updates: int
     steps: int
     normaliser_count: int
@@ -58,7 +58,7 @@ def encode(checkpoint: Checkpoint) -> bytes:
     normaliser = checkpoint.network.normaliser
     statistics = {"normaliser.mean": normaliser.mean, "normaliser.variance": normaliser.variance}
     arrays = checkpoint.network.weights | checkpoint.optimiser | statistics
-    header = _Header(
+    header = _CheckpointHeader(
         format_version=FORMAT_VERSION,
         features_version=FEATURES_VERSION,
         updates=checkpoint.updates,
@@ -82,13 +82,13 @@ def decode(content: bytes) -> Checkpoint:
         header.normaliser_count, arrays.pop("normaliser.mean"), arrays.pop("normaliser.variance")
     )
     weights = {name: arrays.pop(name) for name in weight_shapes(FEATURE_COUNT)}
-    return Checkpoint(Network(weights, normaliser), arrays, header.updates, header.steps)
+    return Checkpoint(QNetwork(weights, normaliser), arrays, header.updates, header.steps)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with path.open("rb") as file:
-            return decode(file.read(LARGEST_FILE_BYTES))
+            return decode(file.read(MAX_FILE_BYTES))
     except OSError as error:
         raise PlacerdError(f"cannot read the checkpoint {path}: {error.strerror}") from error
     except CheckpointError as error:
@@ -122,7 +122,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _read_header(content: bytes) -> _Header:
+def _read_header(content: bytes) -> _CheckpointHeader:
     # The library gives metadata only for files, not for bytes. It has checked this layout by now.
     length = int.from_bytes(content[:8], "little")
     text = msgspec.json.decode(content[8 : 8 + length])["__metadata__"]["placerd"]
@@ -132,10 +132,10 @@ def _read_header(content: bytes) -> _Header:
             f"it has format {found.format_version} and features {found.features_version}, but this "
             f"placerd reads format {FORMAT_VERSION} and features {FEATURES_VERSION}. Train it again"
         )
-    return msgspec.json.decode(text, type=_Header)
+    return msgspec.json.decode(text, type=_CheckpointHeader)
 
 
-def _check_arrays(arrays: Weights, header: _Header) -> None:
+def _check_arrays(arrays: Weights, header: _CheckpointHeader) -> None:
     shapes = weight_shapes(FEATURE_COUNT)
     if header.updates:
         shapes |= {f"{moment}.{name}": shapes[name] for moment in ADAM_MOMENTS for name in shapes}

@@ -6,7 +6,7 @@ import numpy as np
 
 from placerd.agents.checkpoint import SHIPPED_WEIGHTS, read_checkpoint, read_or_shipped
 from placerd.agents.features import FeatureReader, Situation
-from placerd.agents.network import Network
+from placerd.agents.network import QNetwork
 from placerd.core.observation import Observation
 from placerd.core.plan import Plan
 from placerd.core.planner import Planner
@@ -16,7 +16,7 @@ from placerd.core.problem import Problem
 DEPARTURE_MARGIN = 0.02
 
 
-def best_action(network: Network, situation: Situation) -> int:
+def best_action(network: QNetwork, situation: Situation) -> int:
     """The highest Q-value. A new plan other than the cost model's favourite must win clearly."""
     margins = np.full(len(situation.candidates), DEPARTURE_MARGIN)
     margins[[0, situation.in_force or 0]] = 0

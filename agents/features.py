@@ -42,7 +42,7 @@ class Merits(NamedTuple):
     heat_bound: bool
 
 
-class Placement(NamedTuple):
+class PlacementFeatures(NamedTuple):
     """Where a candidate sends the frames, and how those links have behaved."""
 
     in_force: bool
@@ -80,7 +80,9 @@ class Context(NamedTuple):
     baseline: float
 
 
-FEATURE_COUNT = sum(len(part._fields) for part in (Merits, Placement, Clocking, Clocking, Context))
+FEATURE_COUNT = sum(
+    len(part._fields) for part in (Merits, PlacementFeatures, Clocking, Clocking, Context)
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,13 +197,13 @@ class _Describer:
             heat_bound=expected.bottleneck == "heat",
         )
 
-    def _placement(self, plan: Plan) -> Placement:
+    def _placement(self, plan: Plan) -> PlacementFeatures:
         links = [
             (route.share, self._history.links[route.stages[-1].node])
             for route in plan.routes
             if route.stages[-1].node in self._history.links
         ]
-        return Placement(
+        return PlacementFeatures(
             in_force=plan == self._incumbent,
             same_routes={route.stages for route in plan.routes} == self._incumbent_routes,
             several_routes=len(plan.routes) > 1,

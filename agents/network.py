@@ -20,7 +20,7 @@ HIDDEN_UNITS = 64
 # Candidates differ by a few hundredths of a reward, while a fresh layer's outputs are about 1.
 OUTPUT_SCALE = 0.1
 # Whatever the weights, a plan that is predicted to be this much worse than the best never wins.
-LARGEST_CORRECTION = 0.2
+MAX_CORRECTION = 0.2
 
 
 def weight_shapes(feature_count: int) -> dict[str, tuple[int, ...]]:
@@ -36,12 +36,12 @@ def weight_shapes(feature_count: int) -> dict[str, tuple[int, ...]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class QNetwork:
     weights: Weights
     normaliser: Normaliser
 
     @classmethod
-    def untrained(cls, feature_count: int, rng: np.random.Generator) -> "Network":
+    def untrained(cls, feature_count: int, rng: np.random.Generator) -> "QNetwork":
         shapes = weight_shapes(feature_count)
         weights = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         for name in ("first.weight", "second.weight"):
@@ -52,7 +52,7 @@ class Network:
         hidden = np.maximum(self._layer("first", self.normaliser(rows)), 0)
         hidden = np.maximum(self._layer("second", hidden), 0)
         value, opinion = OUTPUT_SCALE * self._layer("head", hidden).T
-        correction = LARGEST_CORRECTION * np.tanh((opinion - opinion[0]) / LARGEST_CORRECTION)
+        correction = MAX_CORRECTION * np.tanh((opinion - opinion[0]) / MAX_CORRECTION)
         q_values: Floats = value[0] + rows[:, 0] + correction
         return q_values
 

@@ -9,8 +9,8 @@ Floats = NDArray[np.float32]
 
 # Features are ratios of about 1. One that never moved in training, such as a throttling flag,
 # must not be blown up without bound on the day that it does.
-SMALLEST_SPREAD = 0.1
-LARGEST_INPUT = 5.0
+MIN_SPREAD = 0.1
+MAX_INPUT = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,6 @@ class Normaliser:
         return Normaliser(count, self.mean + new * shift, variance)
 
     def __call__(self, rows: Floats) -> Floats:
-        spread = np.maximum(np.sqrt(self.variance), SMALLEST_SPREAD)
-        scaled: Floats = np.clip((rows - self.mean) / spread, -LARGEST_INPUT, LARGEST_INPUT)
+        spread = np.maximum(np.sqrt(self.variance), MIN_SPREAD)
+        scaled: Floats = np.clip((rows - self.mean) / spread, -MAX_INPUT, MAX_INPUT)
         return scaled

@@ -18,7 +18,7 @@ from tests.support.shaped_link import ShapedLink
 CORES = sorted(os.sched_getaffinity(0))
 PERIOD_S = 0.5
 QUOTA_PERIOD_US = 10_000
-LEAST_QUOTA_US = 1000  # The kernel takes no less.
+MIN_QUOTA_US = 1000  # The kernel takes no less.
 CGROUPS_V1 = Path("/sys/fs/cgroup/cpu")
 SLOWING_TRIALS = 6
 PICTURES = (resnet.cat_picture(), resnet.coffee_picture())
@@ -87,7 +87,7 @@ class Testbed(contextlib.ExitStack):
 
     def _share_cores(self, core_share):
         self._core_share = core_share
-        quota_us = max(round(core_share * QUOTA_PERIOD_US), LEAST_QUOTA_US)
+        quota_us = max(round(core_share * QUOTA_PERIOD_US), MIN_QUOTA_US)
         period_us = round(quota_us / core_share)
         if CGROUPS_V1.is_dir():
             limits = {"cfs_period_us": period_us, "cfs_quota_us": quota_us}

@@ -9,9 +9,9 @@ from placerd.cli.parts.options import config_option, json_option, print_json
 
 if TYPE_CHECKING:
     from placerd.core.observation import Objective
-    from placerd.simulation.evaluation.evaluation import Settings
-    from placerd.simulation.evaluation.report import Report
-    from placerd.simulation.evaluation.scores import Trial
+    from placerd.simulation.evaluation.evaluation import EvaluationSettings
+    from placerd.simulation.evaluation.report import EvaluationReport
+    from placerd.simulation.evaluation.scores import ScoredRun
 
 _PATH = click.Path(path_type=Path)
 
@@ -78,7 +78,7 @@ def evaluate(
     from placerd.simulation.evaluation.evaluation import (
         LIVE_POLICIES,
         POLICIES,
-        Settings,
+        EvaluationSettings,
         find_checkpoints,
     )
     from placerd.simulation.evaluation.report import make_report, write_report
@@ -87,7 +87,7 @@ def evaluate(
     if live and (traces or table or objectives):
         raise click.UsageError("--live takes the links, the model and the objective as they are")
     policies = policies or (LIVE_POLICIES if live else POLICIES)
-    settings = Settings(
+    settings = EvaluationSettings(
         policies=policies,
         objectives=() if live else tuple(dict.fromkeys(objectives or OBJECTIVES)),
         seeds=1 if live else seeds,
@@ -109,8 +109,8 @@ def evaluate(
 
 
 def _run(
-    settings: "Settings", jobs: int | None, live: bool, config_path: Path | None
-) -> list["Trial"]:
+    settings: "EvaluationSettings", jobs: int | None, live: bool, config_path: Path | None
+) -> list["ScoredRun"]:
     import os
 
     from rich.console import Console
@@ -135,7 +135,7 @@ def _run(
         return evaluate_simulated(settings, jobs=jobs, on_progress=show)
 
 
-def _print_tables(report: "Report") -> None:
+def _print_tables(report: "EvaluationReport") -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table

@@ -9,7 +9,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from placerd.controllers.clocks.clock import Clock
-from placerd.controllers.clocks.cpufreq import Limits, Policy, find_policies
+from placerd.controllers.clocks.cpufreq import CpufreqPolicy, Limits, find_policies
 from placerd.controllers.clocks.domains import Domain, domain_problems, find_domains
 from placerd.controllers.clocks.limits import SavedLimits, UnreadableLimitsError
 from placerd.controllers.clocks.lock import lock_board
@@ -50,7 +50,7 @@ class Board:
         self._vcgencmd = vcgencmd
         self._dry_run = dry_run
         self._clocks: list[Clock] = []
-        self._offline: list[Policy] = []
+        self._offline: list[CpufreqPolicy] = []
         self._unrestored: dict[str, Limits] = {}
         self._takes_on_more = not dry_run
         self._throttled = False

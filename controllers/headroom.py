@@ -38,7 +38,7 @@ HEATING_MEMORY_S = 3600.0
 _SAMPLE_INTERVAL_S = 0.45
 
 
-class _Sample(NamedTuple):
+class _HeatSample(NamedTuple):
     at_s: float
     temperature_c: float
     step: float
@@ -55,7 +55,7 @@ class Headroom:
         self._load_ratio = 0.0
         self._period_s = 1.0
         self._heating_c_per_s = 0.0
-        self._samples = deque([_Sample(now_s, temperature_c, 0.0)])
+        self._samples = deque([_HeatSample(now_s, temperature_c, 0.0)])
 
     def add(self, now_s: float, temperature_c: float, load_ratio: float, heat: float) -> None:
         """`heat` is what the clock since the last reading would make under full load."""
@@ -74,7 +74,7 @@ class Headroom:
         self._used_heat = follow(self._used_heat, heat * load_ratio, SUSTAINED_S)
         self._heating_c_per_s = follow(self._heating_c_per_s, 0.0, HEATING_MEMORY_S)
         if now_s - self._samples[-1].at_s >= _SAMPLE_INTERVAL_S:
-            self._learn_heating(_Sample(now_s, self.temperature_c, step))
+            self._learn_heating(_HeatSample(now_s, self.temperature_c, step))
 
     @property
     def expected_c(self) -> float:
@@ -102,7 +102,7 @@ class Headroom:
     def _blind_s(self) -> float:
         return SENSOR_LAG_S + self._period_s
 
-    def _learn_heating(self, sample: _Sample) -> None:
+    def _learn_heating(self, sample: _HeatSample) -> None:
         """Scale the latest rise up from the step that caused it to a whole one."""
         samples = self._samples
         samples.append(sample)

@@ -16,7 +16,7 @@ from placerd.daemon.config.config import Config
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.home_assistant import discovery_messages
 from placerd.daemon.mqtt.protocol import Stamper, Topics
-from placerd.daemon.planning.head import Head
+from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.planning.policy_slot import PolicySlot
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.support import sockets
@@ -115,7 +115,7 @@ def make_worker(
     return WorkerHandle(settings, wake=wake)
 
 
-def make_head(config: Config, stack: ExitStack) -> Head | None:
+def make_head(config: Config, stack: ExitStack) -> HeadPlanner | None:
     if config.pipeline.model is None:
         return None
-    return Head(config.node.id, stack.enter_context(closing(PolicySlot(config))))
+    return HeadPlanner(config.node.id, stack.enter_context(closing(PolicySlot(config))))

@@ -21,7 +21,7 @@ from placerd.daemon.commands.settings import Settings, pin_from
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.file import changed_keys, load_config
 from placerd.daemon.config.reload import merge_reloadable
-from placerd.daemon.planning.head import Head
+from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.status.status import Status
 from placerd.support.logs import set_level
 
@@ -33,11 +33,11 @@ ANSWER_WITHIN_S = 10.0
 Respond = Callable[[Reply], None]
 
 
-class CommandDesk:
+class CommandQueue:
     def __init__(
         self,
         settings: Settings,
-        head: Head | None,
+        head: HeadPlanner | None,
         *,
         config_path: Path | None,
         status: Callable[[], Status],
@@ -126,7 +126,7 @@ class CommandDesk:
         log.debug("ran %s", command)
         return {"paused": settings.paused, "overrides": settings.overrides}
 
-    def _require_head(self) -> Head:
+    def _require_head(self) -> HeadPlanner:
         if self._head is None:
             raise PlacerdError(f"{self._settings.config.node.id} has no model; ask the head")
         return self._head

@@ -30,7 +30,7 @@ def train_live(
     steps = 0
     with _guarded_board(config) as guard:
         for number in range(runs):
-            run = _Run(trainee, guard, config, done=number / runs)
+            run = _BenchmarkRun(trainee, guard, config, done=number / runs)
             duration_s, energy_j = run.measure(command)
             steps += run.tally.steps
             loss = trainee.finish_episode(number / runs)
@@ -60,7 +60,7 @@ def _guarded_board(config: Config) -> Iterator[GuardLoop]:
             guard.sleeper.stop()
 
 
-class _Run:
+class _BenchmarkRun:
     def __init__(self, trainee: Trainee, guard: GuardLoop, config: Config, *, done: float) -> None:
         self.tally = EpisodeTally()
         self._trainee = trainee

@@ -6,12 +6,12 @@ from placerd.core.pins import pinned_clocks
 from placerd.daemon.children.source_handle import SourceHandle
 from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.cluster.cluster import Cluster, Survey
-from placerd.daemon.cluster.peer_failures import Setbacks
+from placerd.daemon.cluster.peer_failures import PeerFailures
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.guard_loop import GuardLoop
-from placerd.daemon.mqtt.protocol import Appetite, Following, Terms
+from placerd.daemon.mqtt.protocol import Following, PeerNeed, Terms
 from placerd.daemon.planning import views
-from placerd.daemon.planning.head import Head
+from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.status.frame_meter import FrameMeter
 from placerd.pipeline.protocol.messages import Orders, Service
 
@@ -25,7 +25,7 @@ class Node:
         guard: GuardLoop,
         *,
         worker: WorkerHandle | None,
-        head: Head | None,
+        head: HeadPlanner | None,
         cluster: Cluster | None,
         source: SourceHandle | None,
         dry_run: bool,
@@ -40,7 +40,7 @@ class Node:
         self.dry_run = dry_run
         self.meter = FrameMeter()
         self.survey = Survey()
-        self._setbacks = Setbacks()
+        self._peer_failures = PeerFailures()
 
     def step(self, now_s: float) -> None:
         board = self.guard.state
@@ -68,7 +68,7 @@ class Node:
                 now_s,
                 linked=worker.linked,
                 head_heard_s=worker.head_heard_s,
-                busy=self._appetite(now_s) == "busy",
+                busy=self._peer_need(now_s) == "busy",
             )
 
     def _add_traffic(self, traffic: Traffic, now_s: float) -> None:
@@ -108,15 +108,15 @@ class Node:
     def _speak(self, worker: WorkerHandle, board: BoardState, now_s: float) -> None:
         if self.cluster is None:
             return
-        appetite = "none" if self.survey.lease else self._appetite(now_s)
-        self._note_setbacks(worker, now_s)
+        peer_need = "none" if self.survey.lease else self._peer_need(now_s)
+        self._note_peer_failures(worker, now_s)
         self.cluster.announce(
             now_s,
             board,
-            appetite,
+            peer_need,
             self._following(worker, now_s),
             allowed_peers=self.settings.config.cluster.peers,
-            unusable_peers=self._setbacks.unusable,
+            unusable_peers=self._peer_failures.unusable,
         )
         terms_by_peer = {}
         if self.head and worker.profile:
@@ -124,7 +124,7 @@ class Node:
                 terms_by_peer[peer] = self._terms(self.head, peer, worker.profile.model_id, now_s)
         self.cluster.offer(now_s, self.survey, terms_by_peer)
 
-    def _note_setbacks(self, worker: WorkerHandle, now_s: float) -> None:
+    def _note_peer_failures(self, worker: WorkerHandle, now_s: float) -> None:
         failing = {
             name
             for name, following in self.survey.followers.items()
@@ -132,7 +132,7 @@ class Node:
         }
         nonces = {name: each.stamp.nonce for name, each in self.survey.announcements.items()}
         working = self.head.nodes if self.head else {}
-        self._setbacks.note(now_s, nonces, failing=failing, working=working)
+        self._peer_failures.note(now_s, nonces, failing=failing, working=working)
 
     def _following(self, worker: WorkerHandle, now_s: float) -> Following | None:
         offer, terms = self.survey.lease, self.survey.terms
@@ -145,7 +145,7 @@ class Node:
             banned_spans=worker.banned(now_s).get(terms.service.model_id, ()),
         )
 
-    def _terms(self, head: Head, peer: str, model_id: str, now_s: float) -> Terms:
+    def _terms(self, head: HeadPlanner, peer: str, model_id: str, now_s: float) -> Terms:
         hands_off = self.settings.paused or self.dry_run
         addresses = self.survey.follower_addresses
         return Terms(
@@ -166,6 +166,6 @@ class Node:
             return ClockRequest(clocks=clocks, busy=request.busy if request else False)
         return request
 
-    def _appetite(self, now_s: float) -> Appetite:
+    def _peer_need(self, now_s: float) -> PeerNeed:
         has_model = self.worker is not None and self.worker.profile is not None
-        return self.head.appetite(now_s) if self.head and has_model else "none"
+        return self.head.peer_need(now_s) if self.head and has_model else "none"

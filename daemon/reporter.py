@@ -10,10 +10,10 @@ from placerd.core.problem import Problem
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import Topics
 from placerd.daemon.node import Node
-from placerd.daemon.status import parts as status_parts
+from placerd.daemon.status import parts
 from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.problem_log import ProblemLog
-from placerd.daemon.status.status import ModelStatus, Role, Status, Totals
+from placerd.daemon.status.status import ModelSummary, Role, Status, Totals
 from placerd.support.cadence import Cadence
 
 # Every state lists every peer, so a large cluster publishes less often to spare the broker.
@@ -52,7 +52,7 @@ class Reporter:
         self._problem_log.note(status.problems, now_s)
         due = self._cadence.is_due(now_s, max(1.0, len(status.peers) / PEERS_PER_STATE_S))
         if due or (status.paused, status.overrides) != (before.paused, before.overrides):
-            self._notifier.status(status_parts.one_line(status))
+            self._notifier.status(parts.one_line(status))
             if self._broker:
                 self._broker.publish(self._topic, msgspec.json.encode(status), retain=True)
 
@@ -62,8 +62,8 @@ class Reporter:
         met = target_met(goal, node.meter.recent)
         links = worker.report.links if worker else ()
         return Status(
-            **status_parts.board_fields(node.name, node.guard.state, lease.head if lease else None),
-            **status_parts.plan_fields(node.name, node.head),
+            **parts.board_fields(node.name, node.guard.state, lease.head if lease else None),
+            **parts.plan_fields(node.name, node.head),
             cluster=settings.config.cluster.name,
             role=self._role(),
             software=self._software,
@@ -79,7 +79,7 @@ class Reporter:
             worker_pid=worker.child.pid if worker else None,
             model=self._model(),
             frames=node.meter.status,
-            peers=tuple(status_parts.peer_statuses(node.name, node.survey, links, node.head)),
+            peers=tuple(parts.peer_statuses(node.name, node.survey, links, node.head)),
             problems=tuple(self._problems(target_missed=met is False)),
         )
 
@@ -88,14 +88,14 @@ class Reporter:
             return "head"
         return "peer" if self._node.cluster else "governor"
 
-    def _model(self) -> ModelStatus | None:
+    def _model(self) -> ModelSummary | None:
         path, worker = self._node.settings.config.pipeline.model, self._node.worker
         if path is None or worker is None:
             return None
         if worker.profile is None:
-            return ModelStatus(name=path.stem, id=None, blocks=None)
+            return ModelSummary(name=path.stem, id=None, blocks=None)
         profile = worker.profile
-        return ModelStatus(name=path.stem, id=profile.model_id, blocks=profile.block_count)
+        return ModelSummary(name=path.stem, id=profile.model_id, blocks=profile.block_count)
 
     def _problems(self, *, target_missed: bool) -> Iterator[Problem]:
         node = self._node

@@ -14,7 +14,7 @@ from placerd.core.names import EVERY_NODE
 from placerd.core.signing import Signer
 from placerd.daemon import assembly
 from placerd.daemon.children.source_handle import SourceHandle
-from placerd.daemon.command_queue import CommandDesk
+from placerd.daemon.command_queue import CommandQueue
 from placerd.daemon.commands import control_socket
 from placerd.daemon.commands.commands import Reload
 from placerd.daemon.commands.gate import CommandGate
@@ -25,7 +25,7 @@ from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Stamper, Topics
 from placerd.daemon.node import Node
-from placerd.daemon.planning.head import SHORTEST_PERIOD_S
+from placerd.daemon.planning.head import MIN_PERIOD_S
 from placerd.daemon.reporter import Reporter
 from placerd.daemon.status.metrics import MetricsServer
 from placerd.daemon.status.notify import Notifier
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 # A loop that has not finished a tick for this long, on top of its period, has stalled.
 STALLED_AFTER_S = 15.0
 # A guard that looks less often must keep more heat in reserve, which costs clock.
-LONGEST_GUARD_PERIOD_S = 1.0
+MAX_GUARD_PERIOD_S = 1.0
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -59,7 +59,7 @@ def serve(config_path: Path | None, *, dry_run: bool) -> None:
         service = _Service(config, config_path, stack, dry_run=dry_run)
         service.start()
         while signals.recv(1)[0] == signal.SIGHUP:
-            service.desk.submit(Reload(), lambda _reply: None)
+            service.commands.submit(Reload(), lambda _reply: None)
         log.info("stopping")
         service.notifier.stopping()
 
@@ -99,7 +99,7 @@ class _Service:
             notifier=self.notifier,
             now_s=time.monotonic(),
         )
-        self.desk = CommandDesk(
+        self.commands = CommandQueue(
             self._settings,
             self._node.head,
             config_path=config_path,
@@ -112,7 +112,7 @@ class _Service:
         if config.metrics.listen:
             listen = parse_address(config.metrics.listen)
             stack.enter_context(MetricsServer(listen, self._snapshot, self._is_healthy))
-        stack.enter_context(control_socket.serve(config.node.control_socket, self.desk.answer))
+        stack.enter_context(control_socket.serve(config.node.control_socket, self.commands.answer))
         self._run(self._guard.sleeper)
         if self._broker:
             self._take_commands(self._broker)
@@ -122,7 +122,7 @@ class _Service:
                 self._run(handle.child)
         if cluster := self._node.cluster:
             stack.callback(lambda: cluster.leave(time.monotonic()))
-        stack.callback(self.desk.close)
+        stack.callback(self.commands.close)
         self._run(self._agent)
         log.info("%s is running as a %s", config.node.id, self._reporter.status.role)
         self.notifier.ready()
@@ -130,12 +130,12 @@ class _Service:
     def _tick(self, now_s: float) -> None:
         if self._broker:
             self._broker.revive()
-        self.desk.run_waiting(now_s)
+        self.commands.run_waiting(now_s)
         try:
             self._node.step(now_s)
             self._reporter.report(now_s)
         finally:
-            self.desk.send_replies()
+            self.commands.send_replies()
         config = self._settings.config
         if self._guard.sleeper.period_s != _guard_period_s(config):
             self._guard.sleeper.period_s = _guard_period_s(config)
@@ -177,7 +177,7 @@ class _Service:
             mode=lambda: self._settings.config.mqtt.commands,
             signer=Signer(self._key) if self._key else None,
             stamper=self._stamper,
-            submit=self.desk.submit,
+            submit=self.commands.submit,
             send_reply=lambda reply: broker.publish_reliably(
                 reply_topic, msgspec.json.encode(reply)
             ),
@@ -204,12 +204,12 @@ class _Service:
 
 
 def _guard_period_s(config: Config) -> float:
-    return min(config.control.period_s, LONGEST_GUARD_PERIOD_S)
+    return min(config.control.period_s, MAX_GUARD_PERIOD_S)
 
 
 def _agent_period_s(config: Config) -> float:
     """A whole fraction of the control period that is short enough for the heartbeat."""
-    period_s = max(config.control.period_s, SHORTEST_PERIOD_S)
+    period_s = max(config.control.period_s, MIN_PERIOD_S)
     return period_s / math.ceil(period_s / HEARTBEAT_S)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from placerd.daemon.status.status import Status
 from placerd.demo.record import HEAD, PEER
 from placerd.demo.rig.broker import embedded_broker
-from placerd.demo.rig.node import Node, Sections
+from placerd.demo.rig.node import DemoNode, Sections
 from placerd.demo.rig.relay import LOOPBACK, Relay
 from placerd.demo.story import Chapter, Story
 
@@ -19,9 +19,9 @@ START_UP_MBPS = 1000.0
 
 
 @dataclass(frozen=True)
-class Cluster:
-    head: Node
-    peer: Node
+class DemoCluster:
+    head: DemoNode
+    peer: DemoNode
     relay: Relay
     story: Story
 
@@ -38,7 +38,7 @@ class Cluster:
 @contextlib.contextmanager
 def running_cluster(
     folder: Path, story: Story, model: Mapping[str, object], metrics_port: int | None
-) -> Iterator[Cluster]:
+) -> Iterator[DemoCluster]:
     """`model` holds the head's keys under `pipeline`. The peer must fetch the model from it."""
     key_file = folder / "cluster.key"
     key_file.touch(mode=0o600)
@@ -47,14 +47,14 @@ def running_cluster(
 
     def node(
         name: str, index: int, cluster: dict[str, str], pipeline: Mapping[str, object]
-    ) -> Node:
+    ) -> DemoNode:
         sections: Sections = {
             "pipeline": {"threads": 1, **pipeline},
             "cluster": {"name": "demo", "key_file": str(key_file), **cluster},
             "mqtt": {"host": LOOPBACK, "port": broker_port},
             "metrics": {"listen": _address(metrics_port + index) if metrics_port else None},
         }
-        return Node(folder / name, sections, time_constant_s=story.time_constant_s)
+        return DemoNode(folder / name, sections, time_constant_s=story.time_constant_s)
 
     with embedded_broker(broker_port), Relay(peer_port, rate_mbps=START_UP_MBPS) as relay:
         through_relay = {"listen": _address(peer_port), "advertise": _address(relay.port)}
@@ -62,7 +62,7 @@ def running_cluster(
             node(PEER, 1, through_relay, {}).running() as peer,
             node(HEAD, 0, {"listen": _address(head_port)}, model).running() as head,
         ):
-            yield Cluster(head, peer, relay, story)
+            yield DemoCluster(head, peer, relay, story)
 
 
 def _address(port: int) -> str:

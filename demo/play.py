@@ -14,13 +14,13 @@ from pathlib import Path
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Observation
 from placerd.daemon.status.status import Status
-from placerd.demo.cluster import Cluster, running_cluster
+from placerd.demo.cluster import DemoCluster, running_cluster
 from placerd.demo.feeder import Feeder
 from placerd.demo.interruption import Interruption
 from placerd.demo.record import PEER, Moment, Record
 from placerd.demo.screen import Show
 from placerd.demo.story import Story
-from placerd.demo.summary import Summary, summarise
+from placerd.demo.summary import DemoSummary, summarise
 from placerd.demo.workload import prepare_workload
 from placerd.support.logs import printable
 
@@ -30,7 +30,7 @@ START_TIMEOUT_S = 300.0
 # With some models the peer is no help, and the policy is right never to use it.
 PEER_GETS_WORK_WITHIN_S = 8.0
 # A socket's path may be 107 bytes long, and ours add 35 to the temporary folder's.
-LONGEST_TEMPORARY_PATH = 70
+MAX_TEMPORARY_PATH = 70
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Options:
 
 def play(
     options: Options, *, say: Callable[[str], None], screen: AbstractContextManager[Show]
-) -> Summary:
+) -> DemoSummary:
     """Call on the main thread. An interrupted story still gets its summary."""
     with Interruption() as interruption, _scratch_folder() as folder:
         say("Preparing the model..." if options.model else "Preparing ResNet-18...")
@@ -78,7 +78,7 @@ def play(
 
 
 def _tell(
-    cluster: Cluster, feeder: Feeder, record: Record, show: Show, interruption: Interruption
+    cluster: DemoCluster, feeder: Feeder, record: Record, show: Show, interruption: Interruption
 ) -> None:
     story, started_s = record.story, time.monotonic()
     while not interruption.asked and (elapsed_s := time.monotonic() - started_s) < story.length_s:
@@ -90,7 +90,7 @@ def _tell(
 
 
 def _moment(
-    elapsed_s: float, status: Status, cluster: Cluster, feeder: Feeder, record: Record
+    elapsed_s: float, status: Status, cluster: DemoCluster, feeder: Feeder, record: Record
 ) -> Moment:
     boards = {node.name: node.board for node in (cluster.head, cluster.peer)}
     return Moment(
@@ -116,7 +116,7 @@ def _ceilings_mhz(observation: Observation | None) -> dict[str, int]:
     }
 
 
-def _wait_for_peer(cluster: Cluster) -> None:
+def _wait_for_peer(cluster: DemoCluster) -> None:
     def joined(status: Status) -> bool:
         return any(peer.usable for peer in status.peers)
 
@@ -125,7 +125,7 @@ def _wait_for_peer(cluster: Cluster) -> None:
         raise PlacerdError(f"the peer did not join within {START_TIMEOUT_S:.0f} s{logs}")
 
 
-def _wait_for_first_choice(cluster: Cluster) -> None:
+def _wait_for_first_choice(cluster: DemoCluster) -> None:
     """The story must not start on a plan from before the peer joined or the link slowed."""
 
     def shared(status: Status) -> bool:
@@ -138,7 +138,9 @@ def _wait_for_first_choice(cluster: Cluster) -> None:
     _wait_until(cluster, shared, PEER_GETS_WORK_WITHIN_S)
 
 
-def _wait_until(cluster: Cluster, condition: Callable[[Status], bool], timeout_s: float) -> bool:
+def _wait_until(
+    cluster: DemoCluster, condition: Callable[[Status], bool], timeout_s: float
+) -> bool:
     deadline_s = time.monotonic() + timeout_s
     while time.monotonic() < deadline_s:
         if (status := cluster.poll()) and condition(status):
@@ -155,6 +157,6 @@ def _crowding() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    parent = None if len(tempfile.gettempdir().encode()) <= LONGEST_TEMPORARY_PATH else "/tmp"
+    parent = None if len(tempfile.gettempdir().encode()) <= MAX_TEMPORARY_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="placerd-", dir=parent) as folder:
         yield Path(folder)

@@ -6,7 +6,7 @@ from placerd.demo.rig.relay import BYTES_PER_S_PER_MBPS
 
 REAL_TIME_CONSTANT_S = 80.0
 # A board then heats by up to 3 °C/s, which is the most that the guard is built for.
-SHORTEST_TIME_CONSTANT_S = 10.0
+MIN_TIME_CONSTANT_S = 10.0
 SLOW_LINK_RATIO = 1 / 25
 
 
@@ -45,7 +45,7 @@ class Story(Struct, frozen=True, kw_only=True):
     @property
     def time_constant_s(self) -> float:
         """Of the boards' heating: short enough for one to overheat within its chapter."""
-        return min(REAL_TIME_CONSTANT_S, max(SHORTEST_TIME_CONSTANT_S, self.length_s / 9))
+        return min(REAL_TIME_CONSTANT_S, max(MIN_TIME_CONSTANT_S, self.length_s / 9))
 
     @property
     def disclaimer(self) -> str:

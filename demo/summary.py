@@ -26,7 +26,7 @@ class ChapterSummary(Struct, frozen=True, kw_only=True):
     frequencies_mhz_used: list[int]
 
 
-class Summary(Struct, frozen=True, kw_only=True):
+class DemoSummary(Struct, frozen=True, kw_only=True):
     version: int = SUMMARY_VERSION
     model: str
     policy: str
@@ -54,12 +54,12 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 def summarise(
     record: Record, feeder: Feeder, notices: Sequence[str], *, completed: bool
-) -> Summary:
+) -> DemoSummary:
     moments = record.moments
     policies = {moment.status.policy for moment in moments}
     problems = (str(problem) for moment in moments for problem in moment.status.problems)
     errors = [f"A frame failed: {feeder.error}"] if feeder.error else []
-    return Summary(
+    return DemoSummary(
         model=record.model_name,
         policy=min(policies - {"dqn"}, default="dqn"),
         completed=completed,
@@ -106,11 +106,11 @@ def _frequencies_mhz(moments: Sequence[Moment]) -> list[int]:
     return sorted(levels)
 
 
-def render(summary: Summary) -> RenderableType:
+def render(summary: DemoSummary) -> RenderableType:
     return Group(_chapter_table(summary), *_verdict(summary))
 
 
-def _chapter_table(summary: Summary) -> Table:
+def _chapter_table(summary: DemoSummary) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("Mbit/s", "hottest", "frames/s", "vs. alone", "cuts", "MHz"):
         table.add_column(heading, justify="right", overflow="fold")
@@ -127,7 +127,7 @@ def _chapter_table(summary: Summary) -> Table:
     return table
 
 
-def _verdict(summary: Summary) -> Iterator[Text]:
+def _verdict(summary: DemoSummary) -> Iterator[Text]:
     yield Text(
         f"Policy {summary.policy} asked for cuts {_list(summary.splits_used)} "
         f"and clocks of {_list(summary.frequencies_mhz_used)} MHz."

@@ -24,11 +24,11 @@ from placerd.pipeline.source.frames import MAX_PICTURE_BYTES
 # More than are ever in flight, so that a result in the wrong place cannot pass for the right one.
 MADE_UP_FRAMES = 17
 # Each costs a run of the whole model before the story can start.
-MOST_PICTURES = 50
+MAX_PICTURES = 50
 
 
 @dataclass(frozen=True)
-class Workload:
+class DemoWorkload:
     name: str
     model_path: Path
     input_shapes: dict[str, list[int]]
@@ -42,7 +42,7 @@ class Workload:
         return sum(array.nbytes for array in self.samples[0].inputs.values())
 
 
-def prepare_workload(folder: Path, model: Path | None, images: Path | None) -> Workload:
+def prepare_workload(folder: Path, model: Path | None, images: Path | None) -> DemoWorkload:
     notices: list[str] = []
     path = model.resolve() if model else _resnet18(folder / "resnet18.onnx", notices)
     store = ModelStore(folder / "models", limit_bytes=0)
@@ -52,7 +52,9 @@ def prepare_workload(folder: Path, model: Path | None, images: Path | None) -> W
     if all(sample.matches(samples[0].expected) for sample in samples):
         notices.append("Every frame gives the same outputs, so a mix-up would go unseen.")
     shapes = {name: list(shape) for name, shape in graph.input_shapes.items()}
-    return Workload(model.name if model else "ResNet-18", path, shapes, samples, frame_s, notices)
+    return DemoWorkload(
+        model.name if model else "ResNet-18", path, shapes, samples, frame_s, notices
+    )
 
 
 def _resnet18(path: Path, notices: list[str]) -> Path:
@@ -70,8 +72,8 @@ def _pictures(folder: Path, graph: ModelGraph, notices: list[str]) -> list[Tenso
     frames: list[Tensors] = []
     skipped: list[str] = []
     for path in _visible_files(folder):
-        if len(frames) == MOST_PICTURES:
-            notices.append(f"Using only the first {MOST_PICTURES} pictures in {folder}.")
+        if len(frames) == MAX_PICTURES:
+            notices.append(f"Using only the first {MAX_PICTURES} pictures in {folder}.")
             break
         try:
             # Not the whole of a film that lies among the photographs.

@@ -29,7 +29,7 @@ from placerd.core.plan import MAX_NODES, Codec, Plan, Route
 from placerd.core.validation import fitting_route, routes_can_run
 from placerd.simulation.scenarios import OBJECTIVES, training_scenario
 from placerd.simulation.simulator.cluster import SimulatedCluster
-from placerd.simulation.simulator.episode import Cluster
+from placerd.simulation.simulator.episode import SteppedCluster
 from placerd.simulation.simulator.live import LiveCluster
 from placerd.simulation.world import Scenario
 
@@ -83,7 +83,7 @@ class JointEnv(gymnasium.Env[Features, Action]):
             training_scenario, objective=objective, node_count=node_count
         )
         self._live = LiveCluster(control_socket) if control_socket else None
-        self._cluster: Cluster | None = None
+        self._cluster: SteppedCluster | None = None
         self._steps = 0
         choices = [len(CUTS), len(HOME_SHARES), max(1, node_count - 1)]
         self.action_space = spaces.MultiDiscrete(choices + [len(CLOCKS)] * node_count)

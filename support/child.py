@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FIRST_RESTART_DELAY_S = 0.1
-LONGEST_RESTART_DELAY_S = 30.0
+MAX_RESTART_DELAY_S = 30.0
 # A child that lived this long was healthy, so its successor starts without the back-off.
 HEALTHY_AFTER_S = 10.0
 PR_SET_PDEATHSIG = 1
@@ -157,7 +157,7 @@ class Child:
             log.warning("%s %s; restarting it in %g s", self._module, _ending(status), delay_s)
             self._on_exit(status)
             self._stopping.wait(delay_s)
-            delay_s = min(2 * delay_s, LONGEST_RESTART_DELAY_S)
+            delay_s = min(2 * delay_s, MAX_RESTART_DELAY_S)
 
     def _run_once(self) -> int:
         ours, theirs = socket.socketpair()

@@ -13,9 +13,9 @@ CHANCE = 0.05
 TRY_STEPS = 7
 # In shares of one period's reward: what a try may be predicted to lose in each period, what all
 # tries together may really lose for each period that passes, and how much of that can be saved up.
-LARGEST_LOSS = 0.12
+MAX_LOSS = 0.12
 ALLOWANCE_PER_STEP = 0.003
-LARGEST_SAVINGS = 0.5
+MAX_SAVINGS = 0.5
 
 
 class Explorer:
@@ -23,7 +23,7 @@ class Explorer:
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
-        self._savings = LARGEST_SAVINGS
+        self._savings = MAX_SAVINGS
         self._usual: deque[float] = deque(maxlen=TRY_STEPS)
         self._tried_steps = 0
         self._tried_clocks: dict[str, Clocks] = {}
@@ -32,7 +32,7 @@ class Explorer:
     def vary(self, action: int, situation: Situation) -> int:
         """Mostly `action`; now and then a candidate that is nearly as good and quick to undo."""
         earned = situation.reward + situation.readiness
-        self._savings = min(self._savings + ALLOWANCE_PER_STEP, LARGEST_SAVINGS)
+        self._savings = min(self._savings + ALLOWANCE_PER_STEP, MAX_SAVINGS)
         if self._tried_steps:
             self._try_cost += (statistics.fmean(self._usual) - earned) / situation.reward_unit
             return self._go_on(action, situation)
@@ -58,7 +58,7 @@ class Explorer:
             for other in _worth_trying(action, situation)
             if situation.candidates[other].plan.clocks == self._tried_clocks
         ]
-        if alike and self._tried_steps < TRY_STEPS and self._try_cost < LARGEST_SAVINGS:
+        if alike and self._tried_steps < TRY_STEPS and self._try_cost < MAX_SAVINGS:
             self._tried_steps += 1
             return next((other for other in alike if other == situation.in_force), alike[0])
         self.end_try()
@@ -71,7 +71,7 @@ def _worth_trying(action: int, situation: Situation) -> list[int]:
     troubled = any(node.stale or node.board.verdict.reason for node in nodes.values())
     if troubled or situation.observation.pending:
         return []
-    lowest_score = situation.candidates[action].score - LARGEST_LOSS * situation.reward_unit
+    lowest_score = situation.candidates[action].score - MAX_LOSS * situation.reward_unit
     return [
         other
         for other, candidate in enumerate(situation.candidates)

@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 # Each lesson that brings nothing makes the wait for the next longer, so a cluster with nothing
 # left to learn spends little time on trials.
-SHORTEST_WAIT_STEPS = 120
-LONGEST_WAIT_STEPS = 1000
+MIN_WAIT_STEPS = 120
+MAX_WAIT_STEPS = 1000
 WAIT_GROWTH = 1.3
 
 
@@ -41,8 +41,8 @@ class OnlinePolicy:
         self._explorer = Explorer(rng)
         self._reader = FeatureReader()
         self._choice: Choice | None = None
-        self._unsent: deque[PackedTransition] = deque(maxlen=LONGEST_WAIT_STEPS)
-        self._wait_steps = float(SHORTEST_WAIT_STEPS)
+        self._unsent: deque[PackedTransition] = deque(maxlen=MAX_WAIT_STEPS)
+        self._wait_steps = float(MIN_WAIT_STEPS)
         self._learning = False
         self._challenger: Checkpoint | None = None
         self._rematch = False
@@ -98,12 +98,12 @@ class OnlinePolicy:
         self._challenger = None
         if not won:
             if not self._rematch:
-                self._wait_steps = min(WAIT_GROWTH * self._wait_steps, LONGEST_WAIT_STEPS)
+                self._wait_steps = min(WAIT_GROWTH * self._wait_steps, MAX_WAIT_STEPS)
             return
         deposed, self.champion = self.champion, challenger
         if self._rematch:
             log.info("rolled back to the previous weights, which did better in a second trial")
         else:
             log.info("new weights take over: they did %.1f%% better", 100 * self._trial.gain)
-            self._wait_steps = SHORTEST_WAIT_STEPS
+            self._wait_steps = MIN_WAIT_STEPS
             self._begin_trial(deposed, rematch=True)

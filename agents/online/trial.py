@@ -8,11 +8,11 @@ from placerd.agents.features import reward_unit
 TURN_STEPS = 8
 # The first step of a turn pays for undoing the other side's plan, so it counts for neither.
 SETTLING_STEPS = 1
-FEWEST_ROUNDS = 3
-MOST_ROUNDS = 8
+MIN_ROUNDS = 3
+MAX_ROUNDS = 8
 # The verdict is reviewed after every round, so the bar is higher than for a single test.
 STANDARD_ERRORS_TO_WIN = 3.0
-SMALLEST_GAIN = 0.005
+MIN_GAIN = 0.005
 
 
 class Trial:
@@ -36,12 +36,12 @@ class Trial:
     def challenger_won(self) -> bool | None:
         """None until it is decided. A draw goes to the weights in use."""
         rounds = len(self._gains)
-        if rounds < FEWEST_ROUNDS:
+        if rounds < MIN_ROUNDS:
             return None
         standard_error = statistics.stdev(self._gains) / math.sqrt(rounds)
-        if self.gain > max(SMALLEST_GAIN, STANDARD_ERRORS_TO_WIN * standard_error):
+        if self.gain > max(MIN_GAIN, STANDARD_ERRORS_TO_WIN * standard_error):
             return True
-        return False if self.gain < SMALLEST_GAIN or rounds >= MOST_ROUNDS else None
+        return False if self.gain < MIN_GAIN or rounds >= MAX_ROUNDS else None
 
     def record(self, reward: float) -> None:
         self._rewards.append(reward)

@@ -9,13 +9,13 @@ from placerd.core.observation import Observation
 from placerd.core.prediction import Candidate
 
 # One outage must not outweigh a thousand ordinary periods.
-LARGEST_REWARD = 3.0
+MAX_REWARD = 3.0
 # The planner asks a switch to gain its cost in every period. The agent pays once, for this many.
 SWITCH_PAYBACK_STEPS = 5
 # A worker reports at its own pace, so its window never matches a control period exactly.
 WINDOW_MISMATCH = 2.0
 # Twice the longest control period. After such a gap, the daemon was paused or stalled.
-LONGEST_STEP_S = 20.0
+MAX_STEP_S = 20.0
 
 
 class Choice(NamedTuple):
@@ -38,7 +38,7 @@ def transition(choice: Choice, following: Situation) -> Transition | None:
     switch_cost = SWITCH_PAYBACK_STEPS * choice.candidate.switch_cost
     shaped = following.reward + following.readiness - switch_cost
     relative = (shaped - following.baseline) / following.reward_unit
-    bounded = min(max(relative, -LARGEST_REWARD), LARGEST_REWARD)
+    bounded = min(max(relative, -MAX_REWARD), MAX_REWARD)
     return Transition(choice.situation.rows, choice.action, bounded, following.rows)
 
 
@@ -49,7 +49,7 @@ def _is_outcome_of(choice: Choice, after: Observation) -> bool:
     return (
         choice.candidate.plan in (after.plan, after.pending)
         and _task(before) == _task(after)
-        and elapsed_s <= LONGEST_STEP_S
+        and elapsed_s <= MAX_STEP_S
         and not any(node.stale for node in nodes)
         and elapsed_s / WINDOW_MISMATCH < traffic.window_s < elapsed_s * WINDOW_MISMATCH
         and bool(traffic.offered_frames or traffic.delivered_frames or blocked_ratio(traffic))

@@ -33,7 +33,7 @@ class Lesson(Struct, frozen=True, kw_only=True):
     """Since the previous lesson."""
 
 
-class Proposal(Struct, frozen=True, kw_only=True):
+class ProposedWeights(Struct, frozen=True, kw_only=True):
     checkpoint: bytes
     loss: float | None
 
@@ -41,7 +41,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
 class Learner(Protocol):
     def begin(self, lesson: Lesson) -> None: ...
 
-    def collect(self) -> Proposal | None:
+    def collect(self) -> ProposedWeights | None:
         """The outcome of the lesson, once. It never waits."""
         ...
 

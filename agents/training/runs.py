@@ -17,7 +17,7 @@ SAVE_EVERY_STEPS = 10_000
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     settings: TrainingSettings
     checkpoint: Path
 
@@ -54,14 +54,14 @@ class Run:
                 trainee.save(self.checkpoint)
 
 
-def plan_runs(policy: str, grid: Mapping[str, Sequence[str]], folder: Path) -> list[Run]:
+def plan_runs(policy: str, grid: Mapping[str, Sequence[str]], folder: Path) -> list[TrainingRun]:
     """One for each combination of values, named after the settings that differ between them."""
     name, suffix = _file_name(policy)
     runs = []
     for values in itertools.product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
         label = "".join(f"-{key}={chosen[key]}" for key in grid if len(grid[key]) > 1)
-        runs.append(Run(_settings(chosen), folder / f"{name}{label}{suffix}"))
+        runs.append(TrainingRun(_settings(chosen), folder / f"{name}{label}{suffix}"))
     return runs
 
 

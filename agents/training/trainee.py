@@ -12,7 +12,7 @@ import numpy as np
 from placerd.agents.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from placerd.agents.dqn import best_action
 from placerd.agents.features import FeatureReader
-from placerd.agents.network import LARGEST_CORRECTION
+from placerd.agents.network import MAX_CORRECTION
 from placerd.agents.policy import Policy, checked_plan, load_policy
 from placerd.agents.training.experience import Choice, transition
 from placerd.agents.training.settings import TrainingSettings
@@ -69,11 +69,11 @@ class DqnTrainee:
 
     def __init__(self, settings: TrainingSettings, start: Checkpoint | None) -> None:
         # Here, so that a user's own class can be trained without PyTorch.
-        from placerd.agents.training.trainer import Student
+        from placerd.agents.training.trainer import DqnTrainer
 
         self._settings = settings
         self._rng = np.random.default_rng([settings.seed, start.steps if start else 0])
-        self._student = Student(start or Checkpoint.untrained(self._rng), settings, self._rng)
+        self._trainer = DqnTrainer(start or Checkpoint.untrained(self._rng), settings, self._rng)
         self._unstudied_steps = 0
         self._choice: Choice | None
         self._begin_episode()
@@ -81,13 +81,13 @@ class DqnTrainee:
     def act(self, observation: Observation, planner: Planner, reward: float, done: float) -> Plan:
         situation = replace(self._reader.read(observation, planner), reward=reward)
         if self._choice and (lesson := transition(self._choice, situation)):
-            self._student.remember(lesson)
+            self._trainer.remember(lesson)
             self._unstudied_steps += 1
 
         first, last = self._settings.first_exploration, self._settings.last_exploration
         if self._rng.random() < first + (last - first) * done:
             # The others could never win, so there is nothing to learn about them.
-            within_reach = np.flatnonzero(situation.rows[:, 0] > -LARGEST_CORRECTION)
+            within_reach = np.flatnonzero(situation.rows[:, 0] > -MAX_CORRECTION)
             action = int(self._rng.choice(within_reach))
         else:
             action = best_action(self._network, situation)
@@ -99,15 +99,15 @@ class DqnTrainee:
             self._unstudied_steps, self._settings.steps_per_update
         )
         # Ever smaller steps average the noise out of the final weights.
-        loss = self._student.study(updates, pace=1 - done)
+        loss = self._trainer.study(updates, pace=1 - done)
         self._begin_episode()
         return loss
 
     def save(self, path: Path) -> None:
-        write_checkpoint(self._student.checkpoint(), path)
+        write_checkpoint(self._trainer.checkpoint(), path)
 
     def _begin_episode(self) -> None:
-        self._network = self._student.network()
+        self._network = self._trainer.network()
         self._reader = FeatureReader()
         self._choice = None
 

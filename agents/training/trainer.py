@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from placerd.agents.actions import MOST_ACTIONS
+from placerd.agents.actions import MAX_ACTIONS
 from placerd.agents.checkpoint import Checkpoint, decode, encode
 from placerd.agents.features import FEATURE_COUNT
-from placerd.agents.network import Network
-from placerd.agents.training.lessons import Lesson, Proposal
+from placerd.agents.network import QNetwork
+from placerd.agents.training.lessons import Lesson, ProposedWeights
 from placerd.agents.training.replay import Replay, Transition
 from placerd.agents.training.settings import UpdateSettings
 from placerd.agents.training.update import DoubleDqn
@@ -19,14 +19,14 @@ IN_SERVICE = UpdateSettings(replay_size=3000, batch_size=64, trust_in_cost_model
 UPDATES_PER_LESSON = 210
 
 
-class Student:
+class DqnTrainer:
     def __init__(
         self, start: Checkpoint, settings: UpdateSettings, rng: np.random.Generator
     ) -> None:
         self._settings = settings
         self._rng = rng
         self._replay = Replay(
-            settings.replay_size, most_candidates=MOST_ACTIONS, feature_count=FEATURE_COUNT
+            settings.replay_size, most_candidates=MAX_ACTIONS, feature_count=FEATURE_COUNT
         )
         self.start_from(start)
 
@@ -48,7 +48,7 @@ class Student:
         batches = (self._replay.sample(size, self._rng) for _ in range(updates))
         return statistics.fmean(self._dqn.update(batch, pace=pace) for batch in batches)
 
-    def network(self) -> Network:
+    def network(self) -> QNetwork:
         return self._dqn.network()
 
     def checkpoint(self) -> Checkpoint:
@@ -59,19 +59,19 @@ class LessonTaker:
     """A `lessons.Learner` that does the work at once, in the caller's thread."""
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self._student = Student(Checkpoint.untrained(rng), IN_SERVICE, rng)
-        self._proposal: Proposal | None = None
+        self._trainer = DqnTrainer(Checkpoint.untrained(rng), IN_SERVICE, rng)
+        self._proposal: ProposedWeights | None = None
 
     def begin(self, lesson: Lesson) -> None:
-        student = self._student
-        student.start_from(decode(lesson.checkpoint))
+        trainer = self._trainer
+        trainer.start_from(decode(lesson.checkpoint))
         for packed in lesson.transitions:
-            student.remember(packed.unpacked())
-        student.study(UPDATES_PER_LESSON)
+            trainer.remember(packed.unpacked())
+        trainer.study(UPDATES_PER_LESSON)
         # Small steps at the end leave less of the last batches' noise in the weights.
-        loss = student.study(UPDATES_PER_LESSON // 3, pace=0.2)
-        self._proposal = Proposal(checkpoint=encode(student.checkpoint()), loss=loss)
+        loss = trainer.study(UPDATES_PER_LESSON // 3, pace=0.2)
+        self._proposal = ProposedWeights(checkpoint=encode(trainer.checkpoint()), loss=loss)
 
-    def collect(self) -> Proposal | None:
+    def collect(self) -> ProposedWeights | None:
         proposal, self._proposal = self._proposal, None
         return proposal

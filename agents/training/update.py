@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from placerd.agents.checkpoint import Checkpoint
-from placerd.agents.network import HIDDEN_UNITS, LARGEST_CORRECTION, OUTPUT_SCALE, Network, Weights
+from placerd.agents.network import HIDDEN_UNITS, MAX_CORRECTION, OUTPUT_SCALE, QNetwork, Weights
 from placerd.agents.normaliser import Floats
 from placerd.agents.training.replay import Batch
 from placerd.agents.training.settings import UpdateSettings
@@ -31,7 +31,7 @@ class QModule(nn.Module):
         """The Q-values, and the part of them that overrules the cost model's ranking."""
         hidden = self.second(self.first(inputs).relu()).relu()
         value, opinion = (OUTPUT_SCALE * self.head(hidden)).unbind(-1)
-        correction = LARGEST_CORRECTION * ((opinion - opinion[:, :1]) / LARGEST_CORRECTION).tanh()
+        correction = MAX_CORRECTION * ((opinion - opinion[:, :1]) / MAX_CORRECTION).tanh()
         return value[:, :1] + shortfalls + correction, correction
 
 
@@ -90,9 +90,9 @@ class DoubleDqn:
     def normalise_for(self, rows: Floats) -> None:
         self._normaliser = self._normaliser.including(rows)
 
-    def network(self) -> Network:
+    def network(self) -> QNetwork:
         weights = {name: _array(tensor) for name, tensor in self._online.named_parameters()}
-        return Network(weights, self._normaliser)
+        return QNetwork(weights, self._normaliser)
 
     def checkpoint(self) -> Checkpoint:
         optimiser = {

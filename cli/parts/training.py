@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from placerd.agents.checkpoint import SHIPPED_WEIGHTS
 from placerd.agents.training.progress import EpisodeRecord, TrainingSummary, summarise
-from placerd.agents.training.runs import Run
+from placerd.agents.training.runs import TrainingRun
 from placerd.agents.training.settings import TrainingSettings
 from placerd.agents.training.trainee import Trainee, make_trainee
 from placerd.core.errors import PlacerdError
@@ -27,10 +27,10 @@ EPISODES_PER_LINE = 50
 class InSimulator:
     live = False
 
-    def episode_count(self, run: Run) -> int:
+    def episode_count(self, run: TrainingRun) -> int:
         return -(-run.settings.steps // run.settings.episode_steps)
 
-    def episodes(self, trainee: Trainee, run: Run) -> Iterator[EpisodeRecord]:
+    def episodes(self, trainee: Trainee, run: TrainingRun) -> Iterator[EpisodeRecord]:
         return train(trainee, run.settings, earlier_episodes=run.logged_episodes())
 
 
@@ -46,14 +46,14 @@ class OnBoard:
         self._command = command
         self._runs = runs
 
-    def episode_count(self, run: Run) -> int:
+    def episode_count(self, run: TrainingRun) -> int:
         return self._runs
 
-    def episodes(self, trainee: Trainee, run: Run) -> Iterator[EpisodeRecord]:
+    def episodes(self, trainee: Trainee, run: TrainingRun) -> Iterator[EpisodeRecord]:
         return train_live(trainee, self._config, self._command, runs=self._runs)
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class TrainingResult(Struct, frozen=True, kw_only=True):
     checkpoint: Path
     log: Path
     settings: TrainingSettings
@@ -64,8 +64,8 @@ class Result(Struct, frozen=True, kw_only=True):
 
 
 def carry_out(
-    run: Run, policy: str, place: InSimulator | OnBoard, start: Path | None, *, resume: bool
-) -> Result:
+    run: TrainingRun, policy: str, place: InSimulator | OnBoard, start: Path | None, *, resume: bool
+) -> TrainingResult:
     if place.live and start is None:
         # A board's time is too dear to start from nothing.
         resume = resume or run.checkpoint.exists()
@@ -82,7 +82,9 @@ def carry_out(
     except KeyboardInterrupt:
         kept = f"; --resume goes on from {run.checkpoint}" if run.checkpoint.exists() else ""
         raise PlacerdError(f"interrupted{kept}") from None
-    return Result(checkpoint=run.checkpoint, log=run.log, settings=run.settings, latest=latest)
+    return TrainingResult(
+        checkpoint=run.checkpoint, log=run.log, settings=run.settings, latest=latest
+    )
 
 
 def _show(

@@ -22,7 +22,7 @@ class Limits(Struct, frozen=True):
     ceiling_khz: Khz
 
 
-class Policy:
+class CpufreqPolicy:
     """One `policyN` folder. While all its CPUs are offline, reads give None and writes EBUSY."""
 
     def __init__(self, root: Path, name: str) -> None:
@@ -106,9 +106,9 @@ class Policy:
         return sorted({khz for khz in table if 0 < khz <= _MAX_KHZ})
 
 
-def find_policies(root: Path) -> list[Policy]:
+def find_policies(root: Path) -> list[CpufreqPolicy]:
     folders = sysfs.find(root / CPU_FOLDER / "cpufreq", "policy*")
-    return [Policy(root, folder.name) for folder in folders if folder.name[6:].isdecimal()]
+    return [CpufreqPolicy(root, folder.name) for folder in folders if folder.name[6:].isdecimal()]
 
 
 def _read_khz(path: Path) -> int | None:

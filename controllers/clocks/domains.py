@@ -5,13 +5,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from placerd.controllers.clocks.cpufreq import CPU_FOLDER, Limits, Policy, find_policies
+from placerd.controllers.clocks.cpufreq import CPU_FOLDER, CpufreqPolicy, Limits, find_policies
 from placerd.core.board import FrequencyDomain
 from placerd.core.problem import Problem
 
 
 class Domain(Struct, frozen=True, kw_only=True):
-    policy: Policy
+    policy: CpufreqPolicy
     spec: FrequencyDomain
     found: Limits
 

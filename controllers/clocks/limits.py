@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from placerd.controllers.clocks.cpufreq import Limits, Policy
+from placerd.controllers.clocks.cpufreq import CpufreqPolicy, Limits
 from placerd.controllers.clocks.lock import lock_board
 from placerd.core.errors import PlacerdError
 from placerd.support import sysfs
@@ -22,11 +22,11 @@ class UnreadableLimitsError(PlacerdError):
     """The file of saved limits is damaged, or from a later placerd."""
 
 
-class _Header(msgspec.Struct, frozen=True):
+class _LimitsHeader(msgspec.Struct, frozen=True):
     version: int
 
 
-class _Saved(_Header, frozen=True):
+class _Saved(_LimitsHeader, frozen=True):
     boot_id: str
     root: str
     limits: dict[Annotated[str, msgspec.Meta(pattern=r"\Apolicy\d+\Z")], Limits]
@@ -75,7 +75,7 @@ class SavedLimits:
         """Write `limits`, and keep on file only those that failed. Returns why each of them did."""
         failures, written = {}, []
         for name, wanted in limits.items():
-            policy = Policy(self._root, name)
+            policy = CpufreqPolicy(self._root, name)
             try:
                 policy.write(wanted)
                 written.append(policy)
@@ -88,7 +88,9 @@ class SavedLimits:
     def _read(self) -> _Saved | None:
         try:
             content = self.path.read_bytes()
-            if (version := msgspec.json.decode(content, type=_Header).version) == FORMAT_VERSION:
+            if (
+                version := msgspec.json.decode(content, type=_LimitsHeader).version
+            ) == FORMAT_VERSION:
                 return msgspec.json.decode(content, type=_Saved)
             cause = f"it has format {version}, and this placerd reads {FORMAT_VERSION}"
         except (FileNotFoundError, NotADirectoryError):
@@ -116,7 +118,7 @@ def restore(root: Path, runtime_dir: Path) -> dict[str, Limits]:
     return limits
 
 
-def _await_read_back(policies: list[Policy], limits: Mapping[str, Limits]) -> None:
+def _await_read_back(policies: list[CpufreqPolicy], limits: Mapping[str, Limits]) -> None:
     """Newer kernels apply a write late, and whoever starts next must not find the old cap."""
     deadline_s = time.monotonic() + _READ_BACK_S
     for policy in policies:

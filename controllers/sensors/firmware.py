@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from placerd.controllers.clocks.cpufreq import Policy
+from placerd.controllers.clocks.cpufreq import CpufreqPolicy
 from placerd.core.board import ThrottleReason
 from placerd.core.problem import Problem
 from placerd.support import sysfs
@@ -54,7 +54,7 @@ class Firmware:
         self.has_soft_limit = bool(_HAS_SOFT_LIMIT.search(board_model))
         self._has_pmic = bool(_HAS_PMIC.search(board_model))
         self._vcgencmd = vcgencmd
-        self._policy = Policy(root, "policy0")
+        self._policy = CpufreqPolicy(root, "policy0")
         self._flag_files = sysfs.find(root / "sys/devices/platform", "soc*/*firmware/get_throttled")
         self._alarm_files = [
             folder / "in0_lcrit_alarm"

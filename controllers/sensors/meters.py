@@ -14,7 +14,7 @@ _MAX_POWER_W = 10_000
 _INPUT_RAILS = ("VDD_IN", "POM_5V_IN")
 
 
-class Meter(Protocol):
+class PowerMeter(Protocol):
     name: str
 
     def read_w(self) -> float | None: ...
@@ -73,7 +73,7 @@ class Rapl:
         return _plausible(energy_uj / 1e6 / (now_s - last[0]))
 
 
-def find_meter(root: Path, clock: Callable[[], float] = time.monotonic) -> Meter | None:
+def find_meter(root: Path, clock: Callable[[], float] = time.monotonic) -> PowerMeter | None:
     for name, folder in sysfs.hwmon_devices(root):
         if name == "ina3221":
             return Ina3221(folder)

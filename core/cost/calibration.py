@@ -2,7 +2,7 @@
 
 import math
 
-from placerd.core.cost.calibration_flow import FlowCalibration, Usage
+from placerd.core.cost.calibration_flow import FlowCalibration, ResourceUse
 from placerd.core.cost.calibration_node import NodeCalibration
 from placerd.core.cost.calibration_wire import CODECS, LinkEstimate, Transfers, log_rate
 from placerd.core.cost.timing import BlockTimes
@@ -11,7 +11,7 @@ from placerd.core.profile import ModelProfile
 from placerd.core.tuning import Tuning
 
 # Next to nothing is expected of a raw hop, so its time says nothing about zstd's.
-SHORTEST_TELLING_CODEC_S = 2e-4
+MIN_TELLING_CODEC_S = 2e-4
 
 
 class Calibration:
@@ -69,8 +69,8 @@ class Calibration:
             if not view.stale:
                 self.nodes[name].see_clock(observation.time_s, view)
 
-    def _see_traffic(self, observation: Observation, fresh: set[str]) -> Usage:
-        usage = Usage()
+    def _see_traffic(self, observation: Observation, fresh: set[str]) -> ResourceUse:
+        usage = ResourceUse()
         block_count = self.profile.block_count
         for stage in observation.traffic.stages:
             usable = stage.frames > 0 and stage.compute_s > 0 and stage.node in fresh
@@ -86,7 +86,7 @@ class Calibration:
                 self._count_hop(hop, links.get((hop.sender, hop.receiver)), usage)
         return usage
 
-    def _count_hop(self, hop: HopSample, link: Link | None, usage: Usage) -> None:
+    def _count_hop(self, hop: HopSample, link: Link | None, usage: ResourceUse) -> None:
         network_s = hop.wire_bytes * self.transfers.network_s_per_byte
         for name, codec_s in ((hop.sender, hop.encode_s), (hop.receiver, hop.decode_s)):
             usage.busy_s[name] += codec_s + network_s * self.nodes[name].codec_slowness.value
@@ -113,5 +113,5 @@ class Calibration:
         )
         for node, measured_s, frame_s in ends:
             expected_s = float(frame_s) * hop.frames / node.clock_ratio**node.timing.exponent
-            if frame_s > SHORTEST_TELLING_CODEC_S and measured_s > 0:
+            if frame_s > MIN_TELLING_CODEC_S and measured_s > 0:
                 node.codec_slowness.add(measured_s / expected_s, expected_s)

@@ -14,11 +14,11 @@ PRIOR_BURSTINESS = 0.15
 # Above this, a window's count of frames says too little about how full a queue was.
 FULLEST_RATIO = 0.9
 # A window that was slower still has had a stall or a fading link, which says nothing of the next.
-LARGEST_FACTOR = 1.3
+MAX_FACTOR = 1.3
 
 
 @dataclass(slots=True)
-class Usage:
+class ResourceUse:
     """Where the time of one window's frames went."""
 
     busy_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -56,7 +56,7 @@ class FlowCalibration:
         """Latency on an empty route, over the sum of the parts that are timed."""
         return max(self._latency_factor.value, 1.0)
 
-    def learn(self, traffic: Traffic, usage: Usage) -> None:
+    def learn(self, traffic: Traffic, usage: ResourceUse) -> None:
         if not (traffic.delivered_frames and traffic.window_s and usage.busy_s):
             return
         blocked = blocked_ratio(traffic)
@@ -65,7 +65,7 @@ class FlowCalibration:
         elif not blocked and traffic.offered_frames <= traffic.delivered_frames + 1:
             self._learn_latency(traffic, usage)
 
-    def _learn_overlap(self, window_s: float, usage: Usage) -> None:
+    def _learn_overlap(self, window_s: float, usage: ResourceUse) -> None:
         """Flat out, the busiest node fills the window: `longer + serial × shorter = window`."""
         pairs = [sorted((busy_s, usage.sending_s[node])) for node, busy_s in usage.busy_s.items()]
         shorter_s, longer_s = max(pairs, key=lambda pair: pair[1] + self.serial_ratio * pair[0])
@@ -74,7 +74,7 @@ class FlowCalibration:
             seen = min(max((window_s - longer_s) / shorter_s, -0.5), 1.5)
             self._serial.add(seen, shorter_s**2 / window_s)
 
-    def _learn_latency(self, traffic: Traffic, usage: Usage) -> None:
+    def _learn_latency(self, traffic: Traffic, usage: ResourceUse) -> None:
         """Quiet windows show the factor, and busy ones how much queues add to that."""
         parts_s = [*usage.busy_s.values(), *usage.sending_s.values()]
         total_s = sum(parts_s) + usage.flight_s
@@ -83,8 +83,6 @@ class FlowCalibration:
         ratio = min(traffic.latency_s / total_s, 2.0)
         frames = min(traffic.delivered_frames, 10)
         if queueing < 0.5:
-            self._latency_factor.add(
-                min(ratio - self.burstiness * queueing, LARGEST_FACTOR), frames
-            )
+            self._latency_factor.add(min(ratio - self.burstiness * queueing, MAX_FACTOR), frames)
         else:
             self._burstiness.add(min((ratio - self.latency_factor) / queueing, 1.0), frames)

@@ -10,7 +10,7 @@ from placerd.core.observation import NodeView
 # Firmware throttling comes and goes between readings, so a cap is remembered for a moment.
 FIRMWARE_CAP_MEMORY_S = 3.0
 # A GPU makes a node's blocks faster, but its codecs still run on a CPU.
-LEAST_CODEC_SLOWNESS = 0.25
+MIN_CODEC_SLOWNESS = 0.25
 
 
 class NodeCalibration:
@@ -20,7 +20,7 @@ class NodeCalibration:
         self.timing = NodeTiming(max(view.slowness, 1e-6))
         self.heating: Heating | None = None
         self.codec_slowness = WeightedMean(
-            max(view.slowness, LEAST_CODEC_SLOWNESS), prior_weight=0.01, memory=1.0
+            max(view.slowness, MIN_CODEC_SLOWNESS), prior_weight=0.01, memory=1.0
         )
         self.background_load = WeightedMean(0.0, prior_weight=0.1, memory=5.0)
         self.busy_load = WeightedMean(1.0, prior_weight=0.3, memory=5.0)

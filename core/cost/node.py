@@ -10,9 +10,9 @@ from placerd.core.observation import NodeView
 from placerd.core.pins import pinned_clocks
 from placerd.core.plan import Pin
 
-MOST_LEVELS = 16
+MAX_LEVELS = 16
 # Even a board that is over its limit works until its guard says otherwise.
-LEAST_DUTY = 0.05
+MIN_DUTY = 0.05
 # Levels are coarse. One that is slightly too hot is made up for in the following periods.
 HEAT_TOLERANCE = 1.02
 
@@ -76,7 +76,7 @@ class NodeModel:
         if self.heat(level, 1.0) <= allowed_heat:
             return 1.0
         spare_load = allowed_heat / level.heat - self._background_load
-        return max(LEAST_DUTY, spare_load / self._busy_load)
+        return max(MIN_DUTY, spare_load / self._busy_load)
 
     def fastest_level(self, allowed_heat: float, work_ratio: float = math.inf) -> Level:
         """The highest level that stays cool. `work_ratio` is how busy the top clock would be."""
@@ -127,7 +127,7 @@ def _ladder(spec: BoardSpec) -> tuple[tuple[Clocks, float], ...]:
         {1.0}
         | {khz / each.frequencies_khz[-1] for each in spec.domains for khz in each.frequencies_khz}
     )
-    if len(ratios) > MOST_LEVELS:
-        stride = (len(ratios) - 1) / (MOST_LEVELS - 1)
-        ratios = [ratios[round(rung * stride)] for rung in range(MOST_LEVELS)]
+    if len(ratios) > MAX_LEVELS:
+        stride = (len(ratios) - 1) / (MAX_LEVELS - 1)
+        ratios = [ratios[round(rung * stride)] for rung in range(MAX_LEVELS)]
     return tuple((clocks, spec.clock_ratio(clocks)) for clocks in map(spec.clocks_at, ratios))

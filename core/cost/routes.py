@@ -15,7 +15,7 @@ Stages = tuple[Stage, ...]
 Flags = NDArray[np.bool_]
 Numbers = NDArray[np.intp]
 
-MOST_CUTS = 40
+MAX_CUTS = 40
 
 
 class RouteSet:
@@ -77,12 +77,12 @@ def worthwhile_cuts(profile: ModelProfile, pinned: int | None = None) -> list[in
     """Every split, or in a long model the cheapest to send in each stretch of time and memory."""
     block_count = profile.block_count
     cuts = set(range(block_count + 1))
-    if block_count > MOST_CUTS:
+    if block_count > MAX_CUTS:
         time_ms = np.cumsum([block.time_ms for block in profile.blocks]) + 1e-9
         memory = np.cumsum([block.memory_bytes for block in profile.blocks]) + 1e-9
         progress = 0.7 * time_ms / time_ms[-1] + 0.3 * memory / memory[-1]
         stretches = itertools.groupby(
-            range(1, block_count), key=lambda split: int(progress[split - 1] * MOST_CUTS)
+            range(1, block_count), key=lambda split: int(progress[split - 1] * MAX_CUTS)
         )
         cuts = {0, block_count} | {
             min(splits, key=lambda split: profile.transfers[split]["raw"].wire_bytes)

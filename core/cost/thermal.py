@@ -29,7 +29,7 @@ SURPRISE_DRIFT_PER_S = np.array([0.5, 2.5, 0.1, 0.15, 0.0]) ** 2
 # heat is therefore cut no further than to this share of what it lately was.
 DEEPEST_CUT_RATIO = 0.8
 # After a longer gap nobody knows what heat the board had meanwhile.
-LONGEST_STEP_S = 15.0
+MAX_STEP_S = 15.0
 
 
 class Heating:
@@ -46,7 +46,7 @@ class Heating:
     def observe(self, time_s: float, temperature_c: float, heat: float) -> None:
         """`heat` is what the board has had since the last reading."""
         elapsed_s, self._time_s = time_s - self._time_s, time_s
-        if elapsed_s > LONGEST_STEP_S:
+        if elapsed_s > MAX_STEP_S:
             self._chip_heat = heat
             self._filter.mean[0] = temperature_c - self._jump_c * heat
         elif elapsed_s > 0:

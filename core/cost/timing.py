@@ -16,7 +16,7 @@ from placerd.core.profile import ModelProfile
 REGIONS = 6
 # From 600 to 1500 MHz, CNNs on a Pi speed up 1.7 to 2.4 times: exponents of 0.6 to 0.95.
 PRIOR_EXPONENT = 0.87
-LOWEST_EXPONENT, HIGHEST_EXPONENT = 0.2, 1.1
+MIN_EXPONENT, MAX_EXPONENT = 0.2, 1.1
 # The state is the log of the node's factor, the exponent, and the logs of the regions' factors.
 PRIOR_DEVIATION = np.array([0.4, 0.12, *[0.12] * REGIONS])
 DRIFT_PER_S = np.array([0.03, 0.002, *[0.002] * REGIONS]) ** 2
@@ -24,7 +24,7 @@ FRAME_DEVIATION = 0.12
 WINDOW_DEVIATION = 0.02
 # A node that was dropped for being slow shows nothing new. Forgetting gets it another try.
 FORGET_UNUSED_S = 60.0
-SHORTEST_BLOCK_S = 1e-7
+MIN_BLOCK_S = 1e-7
 
 
 class BlockTimes:
@@ -32,7 +32,7 @@ class BlockTimes:
 
     def __init__(self, profile: ModelProfile) -> None:
         times_s = np.array([block.time_ms / 1000 for block in profile.blocks])
-        times_s = np.maximum(times_s, SHORTEST_BLOCK_S)
+        times_s = np.maximum(times_s, MIN_BLOCK_S)
         middles = (np.cumsum(times_s) - times_s / 2) / times_s.sum()
         by_region = np.zeros((len(times_s) + 1, REGIONS))
         by_region[np.arange(len(times_s)) + 1, (middles * REGIONS).astype(int)] = times_s
@@ -49,7 +49,7 @@ class NodeTiming:
 
     @property
     def exponent(self) -> float:
-        return min(max(float(self._filter.mean[1]), LOWEST_EXPONENT), HIGHEST_EXPONENT)
+        return min(max(float(self._filter.mean[1]), MIN_EXPONENT), MAX_EXPONENT)
 
     @property
     def slowness(self) -> float:

@@ -14,7 +14,7 @@ from placerd.core.search.search import Conditions, Mix, RouteSearch
 from placerd.core.tuning import Tuning
 from placerd.core.validation import plan_can_run, routes_can_run
 
-MOST_CANDIDATES = 15
+MAX_CANDIDATES = 15
 # The relative gain that makes each kind of change worthwhile. Even a free one must gain something,
 # or noise would send the peers a new plan every period.
 RECLOCK_COST = 0.002
@@ -65,7 +65,7 @@ class Decision:
         candidates = [candidate for candidate, _ in self._proposals.values()]
         candidates.sort(key=lambda candidate: -candidate.score)
         surplus = [c for c in candidates[1:] if c.origin not in ("current", "pending")]
-        for _ in range(len(candidates) - MOST_CANDIDATES):
+        for _ in range(len(candidates) - MAX_CANDIDATES):
             candidates.remove(surplus.pop())
         return tuple(candidates)
 

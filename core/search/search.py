@@ -26,8 +26,8 @@ from placerd.core.validation import fitting_route
 COST_WEIGHT = 0.002
 NEW_SESSION_WEIGHT = 0.002
 # A smaller share is not worth a session, and its rare slow frames hold back the others' results.
-LEAST_SHARE = 0.02
-LEAST_GAIN_PER_ROUTE = 0.015
+MIN_SHARE = 0.02
+MIN_GAIN_PER_ROUTE = 0.015
 SIMPLIFYING_TRIES = 2
 SHARE_STEPS = 1000
 STANDBY_SHARE = 1 / SHARE_STEPS
@@ -253,7 +253,7 @@ class RouteSearch:
         least = sorted(rates, key=rates.__getitem__)[:SIMPLIFYING_TRIES]
         for dropped in least:
             fewer = self._rates(conditions, np.array([n for n in rates if n != dropped]))
-            if sum(fewer.values()) >= (1 - LEAST_GAIN_PER_ROUTE) * sum(rates.values()):
+            if sum(fewer.values()) >= (1 - MIN_GAIN_PER_ROUTE) * sum(rates.values()):
                 return fewer
         return rates
 
@@ -301,7 +301,7 @@ class RouteSearch:
 
 def _shares(rates: dict[int, float]) -> Mix:
     """Rates as round shares that add up to 1, largest first, without the negligible ones."""
-    least = LEAST_SHARE * sum(rates.values())
+    least = MIN_SHARE * sum(rates.values())
     ranked = sorted(rates, key=rates.__getitem__, reverse=True)[:MAX_ROUTES]
     kept = [number for number in ranked if rates[number] >= least]
     total = sum(rates[number] for number in kept)

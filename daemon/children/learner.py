@@ -23,7 +23,7 @@ from placerd.agents.checkpoint import (
     write_checkpoint,
 )
 from placerd.agents.online.online import OnlinePolicy
-from placerd.agents.training.lessons import Lesson, Proposal
+from placerd.agents.training.lessons import Lesson, ProposedWeights
 from placerd.core.board import BoardState
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Observation
@@ -54,14 +54,14 @@ class LearnerProcess:
 
     def __init__(self) -> None:
         self.problem: Problem | None = None
-        self._proposals: queue.SimpleQueue[Proposal] = queue.SimpleQueue()
+        self._proposals: queue.SimpleQueue[ProposedWeights] = queue.SimpleQueue()
         self._started = False
         self._paused_pid: int | None = None
         self._paced_s = self._used_s = self._overdrawn_s = 0.0
         self._child = Child(
             "placerd.daemon.children.learner_main",
             settings=secrets.randbits(32),
-            event_type=Proposal,
+            event_type=ProposedWeights,
             on_event=self._proposals.put,
             on_exit=self._note_exit,
         )
@@ -75,7 +75,7 @@ class LearnerProcess:
             self._started = True
             self._child.start()
 
-    def collect(self) -> Proposal | None:
+    def collect(self) -> ProposedWeights | None:
         if self._proposals.empty():
             return None
         self.problem = None

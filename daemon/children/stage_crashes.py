@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple
 
 from placerd.core.plan import Span
-from placerd.pipeline.protocol.messages import Report, Trying
+from placerd.pipeline.protocol.messages import Trying, WorkerReport
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class _Strikes(NamedTuple):
     latest_s: float
 
 
-class Blame:
+class StageCrashes:
     def __init__(self) -> None:
         self._suspect: Trying | None = None
         self._suspected_s = 0.0
@@ -35,7 +35,7 @@ class Blame:
         if not (is_building and stage in self._built):
             self._suspect, self._suspected_s = stage, now_s
 
-    def note_report(self, report: Report, now_s: float) -> None:
+    def note_report(self, report: WorkerReport, now_s: float) -> None:
         self._built = {
             Trying(model.model_id, span)
             for model in filter(None, (report.own, report.served))

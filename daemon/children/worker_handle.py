@@ -9,14 +9,14 @@ from pathlib import Path
 from placerd.core.plan import Span
 from placerd.core.problem import Problem
 from placerd.core.profile import ModelProfile
-from placerd.daemon.children.stage_crashes import Blame
+from placerd.daemon.children.stage_crashes import StageCrashes
 from placerd.pipeline.protocol.messages import (
     ModelRefused,
     Orders,
     Profiled,
-    Report,
     Trying,
     WorkerEvent,
+    WorkerReport,
     WorkerSettings,
 )
 from placerd.support.child import Child
@@ -33,13 +33,13 @@ class WorkerHandle:
     """Collects events on the child's thread, for `poll` to digest on the agent's."""
 
     def __init__(self, settings: WorkerSettings, *, wake: Callable[[], None]) -> None:
-        self.report = Report()
+        self.report = WorkerReport()
         """The latest; empty while there is no worker."""
         self.reported_s = time.monotonic()
         self.profile: ModelProfile | None = None
         self.restarts = 0
         self._refusal: str | None = None
-        self._blame = Blame()
+        self._crashes = StageCrashes()
         self._wake = wake
         self._events: deque[tuple[float, WorkerEvent | None]] = deque(maxlen=MAX_UNREAD_EVENTS)
         self._gist: object = None
@@ -74,18 +74,18 @@ class WorkerHandle:
         return None if silent_s is None else self.reported_s - silent_s
 
     def banned(self, now_s: float) -> dict[str, tuple[Span, ...]]:
-        return self._blame.banned(now_s)
+        return self._crashes.banned(now_s)
 
     def order(self, orders: Orders) -> None:
         self.child.order(orders)
 
-    def poll(self, now_s: float) -> list[Report]:
+    def poll(self, now_s: float) -> list[WorkerReport]:
         """Catch up with the worker, and return its reports since the last call."""
         reports = []
         while self._events:
             time_s, event = self._events.popleft()
             self._digest(event, time_s)
-            if isinstance(event, Report):
+            if isinstance(event, WorkerReport):
                 reports.append(event)
         self._restart_if_frozen(now_s)
         return reports
@@ -93,7 +93,7 @@ class WorkerHandle:
     def _collect(self, event: WorkerEvent | None) -> None:
         self._events.append((time.monotonic(), event))
         gist: object = event
-        if isinstance(event, Report):
+        if isinstance(event, WorkerReport):
             gist = (event.own, event.served, {link.receiver for link in event.links})
         if gist != self._gist:
             self._gist = gist
@@ -101,20 +101,20 @@ class WorkerHandle:
 
     def _digest(self, event: WorkerEvent | None, time_s: float) -> None:
         match event:
-            case Report():
+            case WorkerReport():
                 self.report, self.reported_s = event, time_s
-                self._blame.note_report(event, time_s)
+                self._crashes.note_report(event, time_s)
             case Profiled():
                 self.profile, self._refusal = event.profile, None
             case Trying():
-                self._blame.note_trying(event, time_s)
+                self._crashes.note_trying(event, time_s)
             case ModelRefused():
                 self.profile, self._refusal = None, event.error
             case None:
-                self.report, self.reported_s = Report(), time_s
+                self.report, self.reported_s = WorkerReport(), time_s
                 self.restarts += 1
                 self._killed_pid = None
-                self._blame.note_death(time_s)
+                self._crashes.note_death(time_s)
 
     def _restart_if_frozen(self, now_s: float) -> None:
         """A worker that is loading a model is silent too, but it uses the CPU or the disk."""

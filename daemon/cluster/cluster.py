@@ -15,13 +15,13 @@ from placerd.core.signing import MessageError, Signer
 from placerd.daemon.cluster.lease import Lease
 from placerd.daemon.cluster.recruiting import choose_peers
 from placerd.daemon.cluster.roster import Member, Roster
-from placerd.daemon.mqtt.broker import Broker, Message
+from placerd.daemon.mqtt.broker import Broker, MqttMessage
 from placerd.daemon.mqtt.protocol import (
     HEARTBEAT_S,
     Announcement,
-    Appetite,
     Following,
-    Offer,
+    LeaseOffer,
+    PeerNeed,
     Stamper,
     Terms,
     Topics,
@@ -37,7 +37,7 @@ class Survey:
     members: dict[str, Member] = field(default_factory=dict)
     followers: dict[str, Following] = field(default_factory=dict)
     """The members that have accepted this node's offer."""
-    lease: Offer | None = None
+    lease: LeaseOffer | None = None
     """The offer that this node has accepted."""
     problems: tuple[Problem, ...] = ()
 
@@ -107,7 +107,7 @@ class Cluster:
         self,
         now_s: float,
         board: BoardState,
-        appetite: Appetite,
+        appetite: PeerNeed,
         following: Following | None,
         *,
         allowed_peers: tuple[str, ...] | None,
@@ -138,7 +138,7 @@ class Cluster:
         for peer in (terms_by_peer.keys() | self._offered.keys()) & survey.members.keys():
             terms = terms_by_peer.get(peer)
             if renewing or terms != self._offered.get(peer):
-                offer = Offer(
+                offer = LeaseOffer(
                     head=self._node,
                     stamp=self._stamper.issue(now_s),
                     answers=survey.members[peer].announcement.stamp,
@@ -155,11 +155,11 @@ class Cluster:
             farewell = msgspec.structs.replace(self._announced, stamp=stamp, leaving=True)
             self._send(self._node, "announce", farewell)
 
-    def _send(self, node: str, leaf: str, message: Announcement | Offer) -> None:
+    def _send(self, node: str, leaf: str, message: Announcement | LeaseOffer) -> None:
         topic = self._topics.of(node, leaf)
         self._broker.publish(topic, self._signer.seal(topic, message))
 
-    def _on_announcement(self, message: Message) -> None:
+    def _on_announcement(self, message: MqttMessage) -> None:
         node = self._topics.node_in(message.topic)
         if message.replayed or not is_node_name(node):
             return
@@ -175,16 +175,16 @@ class Cluster:
         if (before and _intent(before.announcement)) != (after and _intent(after.announcement)):
             self._wake()
 
-    def _on_offer(self, message: Message) -> None:
+    def _on_offer(self, message: MqttMessage) -> None:
         # A head with another key or version is named by its announcements.
         with contextlib.suppress(MessageError), self._lock:
             before = self._lease.terms
-            offer = self._signer.open(message.topic, message.payload, Offer)
+            offer = self._signer.open(message.topic, message.payload, LeaseOffer)
             self._lease.consider(offer, time.monotonic())
             if self._lease.terms != before:
                 self._wake()
 
 
-def _intent(announcement: Announcement) -> tuple[Appetite, Following | None]:
+def _intent(announcement: Announcement) -> tuple[PeerNeed, Following | None]:
     """The part that others should hear of at once."""
     return (announcement.appetite, announcement.following)

@@ -2,7 +2,7 @@
 
 import logging
 
-from placerd.daemon.mqtt.protocol import LEASE_S, Offer, Stamper, Terms
+from placerd.daemon.mqtt.protocol import LEASE_S, LeaseOffer, Stamper, Terms
 
 log = logging.getLogger(__name__)
 
@@ -13,8 +13,8 @@ class Lease:
         self._renewed_s = 0.0
         self._busy = False
         # Kept for as long as an older offer from the same head could still pass as fresh.
-        self._latest_by_nonce: dict[str, Offer] = {}
-        self.offer: Offer | None = None
+        self._latest_by_nonce: dict[str, LeaseOffer] = {}
+        self.offer: LeaseOffer | None = None
 
     @property
     def terms(self) -> Terms | None:
@@ -26,7 +26,7 @@ class Lease:
         if busy:
             self._end("this node has frames of its own")
 
-    def consider(self, offer: Offer, now_s: float) -> None:
+    def consider(self, offer: LeaseOffer, now_s: float) -> None:
         if not self._is_news(offer, now_s) or self._busy:
             return
         if self.offer and self.offer.stamp.nonce != offer.stamp.nonce:
@@ -47,7 +47,7 @@ class Lease:
             log.info("no longer serving %s: %s", self.offer.head, reason)
         self.offer = None
 
-    def _is_news(self, offer: Offer, now_s: float) -> bool:
+    def _is_news(self, offer: LeaseOffer, now_s: float) -> bool:
         self._latest_by_nonce = {
             nonce: latest
             for nonce, latest in self._latest_by_nonce.items()

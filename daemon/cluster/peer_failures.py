@@ -14,7 +14,7 @@ class _Failure(NamedTuple):
     latest_s: float
 
 
-class Setbacks:
+class PeerFailures:
     def __init__(self) -> None:
         self.unusable: tuple[str, ...] = ()
         """The peers that have failed for long."""

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Container, Mapping
 
 from placerd.core.plan import MAX_NODES
-from placerd.daemon.mqtt.protocol import Announcement, Appetite
+from placerd.daemon.mqtt.protocol import Announcement, PeerNeed
 
 MAX_PEERS = MAX_NODES - 1
 
@@ -68,5 +68,5 @@ def _may_use(head: Announcement, name: str, peer: Announcement) -> bool:
     return peer.appetite == "none" or (peer.appetite == "idle" and head.appetite == "busy")
 
 
-def _needs_more(rival: Appetite, rival_holds: int, own: Appetite, own_holds: int) -> bool:
+def _needs_more(rival: PeerNeed, rival_holds: int, own: PeerNeed, own_holds: int) -> bool:
     return rival_holds < own_holds if rival == own else rival == "busy"

@@ -18,7 +18,7 @@ from placerd.daemon.commands.commands import (
     parse_command,
     refusal,
 )
-from placerd.daemon.mqtt.broker import Message
+from placerd.daemon.mqtt.broker import MqttMessage
 from placerd.daemon.mqtt.protocol import Stamp, Stamper
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class _Probe(msgspec.Struct):
 
 
 @dataclass
-class _Run:
+class _CommandRun:
     command: Command
     received_s: float
     reply: Reply | None = None
@@ -70,9 +70,9 @@ class CommandGate:
         self._send_reply = send_reply
         self._tokens = float(COMMAND_BURST)
         self._counted_s = 0.0
-        self._runs: dict[CommandId, _Run] = {}
+        self._runs: dict[CommandId, _CommandRun] = {}
 
-    def receive(self, message: Message, now_s: float) -> None:
+    def receive(self, message: MqttMessage, now_s: float) -> None:
         if message.replayed:
             log.info("ignoring a retained command on %s", message.topic)
             return
@@ -85,7 +85,7 @@ class CommandGate:
         except MessageError as error:
             self._send_reply(refusal(id_in(message.payload), error))
 
-    def _authentic(self, message: Message, now_s: float) -> bytes:
+    def _authentic(self, message: MqttMessage, now_s: float) -> bytes:
         if self._mode() == "off":
             raise MessageError("this node takes no commands over MQTT (mqtt.commands: off)")
         if not _is_signed(message.payload):
@@ -115,13 +115,13 @@ class CommandGate:
             return
         run = self._runs.get(command.id)
         if run is None or now_s - run.received_s > ID_LIFE_S:
-            self._start(_Run(command, now_s))
+            self._start(_CommandRun(command, now_s))
         elif run.command != command:
             raise MessageError(f"id {command.id!r} was already used for another command")
         elif run.reply:  # Otherwise the first is still running, and its reply serves both.
             self._send_reply(run.reply)
 
-    def _start(self, run: _Run) -> None:
+    def _start(self, run: _CommandRun) -> None:
         def finish(reply: Reply) -> None:
             run.reply = reply
             self._send_reply(reply)

@@ -13,7 +13,7 @@ from msgspec import inspect as schema
 from yaml import MappingNode, Node, ScalarNode
 
 from placerd.core.errors import ConfigError
-from placerd.daemon.config import rules as config_rules
+from placerd.daemon.config import rules
 from placerd.daemon.config import yaml as config_yaml
 from placerd.daemon.config.config import DEFAULT_CONFIG_PATH, Config
 from placerd.daemon.config.secrets import read_key, read_mqtt_password
@@ -135,14 +135,14 @@ class _Draft:
     def checked(self, *, files: bool) -> Config:
         config = self.build()
         if not self.errors:
-            self._blame(config_rules.conflicts(config))
+            self._blame(rules.conflicts(config))
         if files and not self.errors:
-            self._blame(config_rules.file_faults(config))
+            self._blame(rules.file_faults(config))
         if self.errors:
             raise ConfigError("\n".join(self.errors))
         return config
 
-    def _blame(self, faults: Iterator[config_rules.Fault]) -> None:
+    def _blame(self, faults: Iterator[rules.Fault]) -> None:
         for key, problem in faults:
             self.errors.append(f"{self.places.get(key, self.path)}: {key}: {problem}")
 
@@ -178,7 +178,7 @@ class _Draft:
         self.places[key] = place
         try:
             if not is_null(node):
-                self.values[key] = config_rules.refine(key, read_value(node, kind, folder), folder)
+                self.values[key] = rules.refine(key, read_value(node, kind, folder), folder)
             elif isinstance(kind, schema.UnionType) and kind.includes_none:
                 self.values[key] = None
             else:

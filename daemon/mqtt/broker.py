@@ -22,14 +22,14 @@ from placerd.support.addresses import Address, format_address
 log = logging.getLogger(__name__)
 
 KEEPALIVE_S = 5
-LONGEST_RECONNECT_DELAY_S = 4
+MAX_RECONNECT_DELAY_S = 4
 # Replies wait for the broker's acknowledgement; paho would queue 65,535.
 MAX_QUEUED_REPLIES = 256
 # News (states, results) is dropped past this, where paho would buffer it without end.
 MAX_UNSENT_NEWS = 256
 
 
-class Message(NamedTuple):
+class MqttMessage(NamedTuple):
     topic: str
     payload: bytes
     replayed: bool
@@ -55,7 +55,7 @@ class Broker:
 
         client = self._client = mqtt.Client(CallbackAPIVersion.VERSION2, client_id=client_id)
         client.max_queued_messages_set(MAX_QUEUED_REPLIES)
-        client.reconnect_delay_set(1, LONGEST_RECONNECT_DELAY_S)
+        client.reconnect_delay_set(1, MAX_RECONNECT_DELAY_S)
         client.on_connect = self._on_connect
         client.on_connect_fail = self._on_connect_fail
         client.on_disconnect = self._on_disconnect
@@ -114,12 +114,12 @@ class Broker:
     def retain_on_connect(self, topic: str, payload: bytes) -> None:
         self._retained[topic] = payload
 
-    def subscribe(self, topic: str, handler: Callable[[Message], None]) -> None:
+    def subscribe(self, topic: str, handler: Callable[[MqttMessage], None]) -> None:
         """Call before connecting."""
 
         def deliver(_client: mqtt.Client, _userdata: object, message: mqtt.MQTTMessage) -> None:
             try:
-                handler(Message(message.topic, bytes(message.payload), message.retain))
+                handler(MqttMessage(message.topic, bytes(message.payload), message.retain))
             except Exception:  # It would end paho's thread, with `is_connected` still true.
                 log.exception("cannot handle a message on %s", topic)
 
@@ -144,7 +144,7 @@ class Broker:
             return self._client.publish(topic, payload, retain=True)
         return sent
 
-    def _on_availability(self, message: Message) -> None:
+    def _on_availability(self, message: MqttMessage) -> None:
         """A twin that leaves, or the late will of an earlier run, speaks in this node's name."""
         if self._availability_topic and message.payload == b"offline" and not message.replayed:
             self._retain(self._availability_topic, b"online")

@@ -23,7 +23,7 @@ LEASE_S = 5.0
 
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
 
-Appetite = Literal["none", "idle", "busy"]
+PeerNeed = Literal["none", "idle", "busy"]
 """Whether a node wants peers: `busy` if its model has had frames lately."""
 
 
@@ -77,7 +77,7 @@ class Announcement(Struct, frozen=True, kw_only=True):
     stamp: Stamp
     board: BoardState
     address: Address
-    appetite: Appetite = "none"
+    appetite: PeerNeed = "none"
     allowed_peers: tuple[Name, ...] | None = None
     unusable_peers: tuple[Name, ...] = ()
     """Those that this head cannot reach, or that cannot load its model. Rivals should take them."""
@@ -95,7 +95,7 @@ class Terms(Struct, frozen=True, kw_only=True):
     """Of the head's other peers, which frames may be passed on to."""
 
 
-class Offer(Struct, frozen=True, kw_only=True):
+class LeaseOffer(Struct, frozen=True, kw_only=True):
     """From a head, on a peer's `plan` topic. It starts, renews, changes or ends a lease."""
 
     head: Name

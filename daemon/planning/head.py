@@ -16,7 +16,7 @@ from placerd.core.problem import Problem
 from placerd.core.profile import ModelProfile
 from placerd.core.validation import check_pin, fitting_route, routes_can_run
 from placerd.daemon.commands.settings import Settings
-from placerd.daemon.mqtt.protocol import Appetite
+from placerd.daemon.mqtt.protocol import PeerNeed
 from placerd.daemon.planning.policy_host import PROBLEM_CLEARS_AFTER_DECISIONS
 from placerd.daemon.planning.policy_slot import PolicySlot
 from placerd.daemon.planning.rollout import Rollout, unprepared_nodes
@@ -29,10 +29,10 @@ WORKING_FOR_S = 3.0
 # Peers are kept from other heads for this long, so that bursts do not pass them back and forth.
 BUSY_FOR_S = 60.0
 # A decision from fewer frames than this period holds would mostly be noise.
-SHORTEST_PERIOD_S = 0.1
+MIN_PERIOD_S = 0.1
 
 
-class Head:
+class HeadPlanner:
     def __init__(self, node: str, policy: PolicySlot) -> None:
         self.policy = policy
         self.planner = Planner()
@@ -57,7 +57,7 @@ class Head:
         if traffic.offered_frames or traffic.delivered_frames or traffic.blocked_s:
             self._worked_s = now_s
 
-    def appetite(self, now_s: float) -> Appetite:
+    def peer_need(self, now_s: float) -> PeerNeed:
         if self.observation is None:
             return "none"
         return "busy" if now_s - self._worked_s < BUSY_FOR_S else "idle"
@@ -76,7 +76,7 @@ class Head:
         self.nodes = self.rollout.with_promised_room(self._without_idle_stale(nodes), profile)
         self.rollout.advance(self.nodes, profile)
 
-        period_s = max(settings.config.control.period_s, SHORTEST_PERIOD_S)
+        period_s = max(settings.config.control.period_s, MIN_PERIOD_S)
         premises = (
             profile.model_id,
             [(name, view.board.verdict.shedding) for name, view in self.nodes.items()],

@@ -5,7 +5,7 @@ from placerd.core.observation import NodeView
 from placerd.core.plan import Span
 from placerd.core.profile import ModelProfile
 from placerd.daemon.cluster.cluster import Survey
-from placerd.pipeline.protocol.messages import ModelStatus, Report, Timing
+from placerd.pipeline.protocol.messages import ModelStatus, Timing, WorkerReport
 
 # For frames in flight and for everything else on the board.
 MEMORY_RESERVE_BYTES = 64 << 20
@@ -16,7 +16,7 @@ def own_view(board: BoardState, model: ModelStatus, banned: tuple[Span, ...]) ->
 
 
 def peer_views(
-    survey: Survey, report: Report, profile: ModelProfile, head: str, now_s: float
+    survey: Survey, report: WorkerReport, profile: ModelProfile, head: str, now_s: float
 ) -> dict[str, NodeView]:
     """The followers that have this model, have timed it, and can be reached."""
     reachable = {link.receiver for link in report.links if link.sender == head}

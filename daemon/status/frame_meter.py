@@ -7,7 +7,7 @@ import msgspec
 
 from placerd.core.observation import Traffic
 from placerd.daemon.status.status import FrameStatus
-from placerd.pipeline.protocol.messages import Report
+from placerd.pipeline.protocol.messages import WorkerReport
 
 RECENT_S = 4.0
 
@@ -21,7 +21,7 @@ class FrameMeter:
         self._failed = self._rerun = self._computed = 0
         self._recent: deque[tuple[float, Traffic]] = deque()
 
-    def add_report(self, report: Report) -> None:
+    def add_report(self, report: WorkerReport) -> None:
         pairs = itertools.zip_longest(self.latency_counts, report.latency_counts, fillvalue=0)
         self.latency_counts = tuple(map(sum, pairs))
         self.stage_compute_s += report.stage_compute_s

@@ -8,7 +8,7 @@ from placerd.core.observation import Link
 from placerd.core.plan import Plan
 from placerd.core.prediction import Prediction
 from placerd.daemon.cluster.cluster import Survey
-from placerd.daemon.planning.head import Head
+from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.status.status import DomainStatus, PeerStatus, PlanStatus, Status
 
 RUNNERS_UP = 3
@@ -35,7 +35,7 @@ def board_fields(node: str, board: BoardState, serving: str | None) -> dict[str,
 
 
 def peer_statuses(
-    node: str, survey: Survey, links: tuple[Link, ...], head: Head | None
+    node: str, survey: Survey, links: tuple[Link, ...], head: HeadPlanner | None
 ) -> Iterator[PeerStatus]:
     link_to = {link.receiver: link for link in links if link.sender == node}
     for name, announcement in sorted(survey.announcements.items()):
@@ -48,7 +48,7 @@ def peer_statuses(
         )
 
 
-def plan_fields(node: str, head: Head | None) -> dict[str, Any]:
+def plan_fields(node: str, head: HeadPlanner | None) -> dict[str, Any]:
     """The plan in force, the one to come, and the best of those passed over."""
     if head is None or head.observation is None:
         return {"plan": None, "pending_plan": None, "runners_up": ()}

@@ -57,7 +57,7 @@ class PlanStatus(Struct, frozen=True, kw_only=True):
     predicted: Prediction | None
 
 
-class ModelStatus(Struct, frozen=True, kw_only=True):
+class ModelSummary(Struct, frozen=True, kw_only=True):
     name: str
     id: str | None
     """None, like `blocks`, until the model is profiled."""
@@ -95,7 +95,7 @@ class Status(BoardStatus, frozen=True, kw_only=True):
     broker_connected: bool | None
     """None without a broker in the config."""
     worker_pid: int | None
-    model: ModelStatus | None
+    model: ModelSummary | None
     frames: FrameStatus
     peers: tuple[PeerStatus, ...]
     plan: PlanStatus | None

@@ -11,7 +11,7 @@ import psutil
 # Short against a frame, so that the process seems slow and not jerky.
 PERIOD_S = 0.02
 # A late wake-up is made up for in the next periods, but only this far.
-LONGEST_DEBT_S = 0.1
+MAX_DEBT_S = 0.1
 
 
 class Brake:
@@ -46,7 +46,7 @@ class Brake:
             held_s = self._hold(process, (1 - ratio) * PERIOD_S + debt_s)
             self._closing.wait(ratio * PERIOD_S + max(0.0, -debt_s))
             debt_s += (1 - ratio) * (time.monotonic() - started_s) - held_s
-            debt_s = max(-LONGEST_DEBT_S, min(debt_s, LONGEST_DEBT_S))
+            debt_s = max(-MAX_DEBT_S, min(debt_s, MAX_DEBT_S))
 
     def _hold(self, process: psutil.Process, duration_s: float) -> float:
         if duration_s <= 0:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Sections = Mapping[str, Mapping[str, object]]
 
 
-class Node:
+class DemoNode:
     def __init__(self, folder: Path, sections: Sections, *, time_constant_s: float) -> None:
         """The node is named after its folder. `sections` are those of its config file."""
         self.name = folder.name

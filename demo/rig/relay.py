@@ -11,7 +11,7 @@ BYTES_PER_S_PER_MBPS = 125_000
 # Data crosses in pieces of this much air time, so that a receiver sees an even flow...
 PIECE_S = 0.002
 # ...but of no less than an Ethernet frame's payload.
-SMALLEST_PIECE_BYTES = 1448
+MIN_PIECE_BYTES = 1448
 # A piece that left late may be made up for, this far. More would show as a burst.
 CATCH_UP_S = 0.01
 # Small, so that a sender feels the link at once and not after megabytes.
@@ -97,7 +97,7 @@ class Relay:
         backlog = _has_data(source)
         source.recv(1, socket.MSG_PEEK)
         rate_bytes_per_s = self._wait_for_rate()
-        piece = source.recv(max(SMALLEST_PIECE_BYTES, int(rate_bytes_per_s * PIECE_S)))
+        piece = source.recv(max(MIN_PIECE_BYTES, int(rate_bytes_per_s * PIECE_S)))
         arrival_s = direction.book(len(piece), rate_bytes_per_s, backlog=backlog)
         if (wait_s := arrival_s - time.monotonic()) > 0:
             time.sleep(wait_s)

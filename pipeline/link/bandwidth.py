@@ -16,14 +16,14 @@ BURST_S = 0.002
 # A link too fast to be timed after that is timed from this far into a message.
 BURST_BYTES = 64 << 10
 # Where nearly all messages are too quick to time, the few others met a stall, not the link's limit.
-LEAST_TIMED_SHARE = 0.1
+MIN_TIMED_SHARE = 0.1
 # Data that lay unread for this long means that the reader stalled, not the link.
 STALL_S = 0.1
 
 PROBE_SHARE = 0.008
 PROBE_PERIOD_S = 5.0
 # Even if that takes more than its share, or a link that has recovered would stay unused.
-LONGEST_PROBE_PERIOD_S = 15.0
+MAX_PROBE_PERIOD_S = 15.0
 MIN_PROBE_BYTES = 8 << 10
 MAX_PROBE_BYTES = 1 << 20
 
@@ -44,7 +44,7 @@ def arrivals(connection: socket.socket) -> Arrivals:
     return Arrivals(total_bytes, quiet_ms / 1000)
 
 
-class _Sample(NamedTuple):
+class _ReadSample(NamedTuple):
     end_s: float
     size_bytes: int
     elapsed_s: float = 0.0
@@ -54,7 +54,7 @@ class _Sample(NamedTuple):
     """What had come before it, in the same wait."""
 
 
-class Meter:
+class BandwidthMeter:
     """Counts only the time in which part of a message has come and the rest has not.
 
     The sender is then handing over all that it can, so the path sets the pace, whatever the
@@ -63,7 +63,7 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self._samples: deque[_Sample] = deque()
+        self._samples: deque[_ReadSample] = deque()
         self._last_s = self._wait_began_s = 0.0
         self._last_bytes = self._wait_began_bytes = 0
         self._waiting = False
@@ -78,7 +78,7 @@ class Meter:
         new_bytes = arrived.total_bytes - self._last_bytes
         # Bytes that completed nothing are part of a TLS record, of which the reader sees nothing.
         waiting = mid_message or (not completed and (new_bytes > 0 or self._waiting))
-        sample = _Sample(now_s, new_bytes)
+        sample = _ReadSample(now_s, new_bytes)
         if not self._waiting:
             self._wait_began_s, self._wait_began_bytes = now_s, arrived.total_bytes
         elif waiting:
@@ -87,7 +87,7 @@ class Meter:
                 # The kernel counts in ticks of some milliseconds, so trust it only so far.
                 elapsed_s = max(elapsed_s - arrived.quiet_s, BURST_S)
             waited_bytes = self._last_bytes - self._wait_began_bytes
-            sample = _Sample(now_s, new_bytes, elapsed_s, not self.in_burst, waited_bytes)
+            sample = _ReadSample(now_s, new_bytes, elapsed_s, not self.in_burst, waited_bytes)
         self._samples.append(sample)
         self._forget(now_s)
         self._last_s, self._last_bytes, self._waiting = now_s, arrived.total_bytes, waiting
@@ -95,7 +95,7 @@ class Meter:
     def bytes_per_s(self, now_s: float) -> float | None:
         self._forget(now_s)
         size_bytes, elapsed_s = _total(sample for sample in self._samples if sample.timed)
-        if elapsed_s >= ENOUGH_S and size_bytes > LEAST_TIMED_SHARE * _total(self._samples)[0]:
+        if elapsed_s >= ENOUGH_S and size_bytes > MIN_TIMED_SHARE * _total(self._samples)[0]:
             return size_bytes / elapsed_s
         size_bytes, elapsed_s = _total(s for s in self._samples if s.waited_bytes >= BURST_BYTES)
         return size_bytes / elapsed_s if elapsed_s and size_bytes >= ENOUGH_BYTES else None
@@ -105,7 +105,7 @@ class Meter:
             self._samples.popleft()
 
 
-def _total(samples: Iterable[_Sample]) -> tuple[int, float]:
+def _total(samples: Iterable[_ReadSample]) -> tuple[int, float]:
     size_bytes, elapsed_s = 0, 0.0
     for sample in samples:
         size_bytes += sample.size_bytes
@@ -113,7 +113,7 @@ def _total(samples: Iterable[_Sample]) -> tuple[int, float]:
     return size_bytes, elapsed_s
 
 
-class Estimate:
+class BandwidthEstimate:
     """The sender's side: the last capacity reported to it, and when to probe for a newer one."""
 
     def __init__(self) -> None:
@@ -146,5 +146,5 @@ class Estimate:
             return
         self.bytes_per_s = bytes_per_s or size / max(now_s - sent_s, 1e-6)
         rest_s = self._spent_bytes / (PROBE_SHARE * self.bytes_per_s)
-        self._probe_due_s = now_s + min(max(rest_s, PROBE_PERIOD_S), LONGEST_PROBE_PERIOD_S)
+        self._probe_due_s = now_s + min(max(rest_s, PROBE_PERIOD_S), MAX_PROBE_PERIOD_S)
         self._spent_bytes = 0

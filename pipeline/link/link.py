@@ -45,7 +45,7 @@ class PeerLink(Connection[LinkMessage]):
         self.greeted = False
         self.error: str | None = None
         self._owner = owner
-        self._meter, self._estimate = bandwidth.Meter(), bandwidth.Estimate()
+        self._meter, self._estimate = bandwidth.BandwidthMeter(), bandwidth.BandwidthEstimate()
         self._round_trip_s: float | None = None
         self._heard_s = self._reached_s = self._pinged_s = time.monotonic()
         self._distrust_until_s = 0.0

@@ -20,14 +20,14 @@ log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 4.0
 FIRST_REDIAL_DELAY_S = 0.1
-LONGEST_REDIAL_DELAY_S = 2.0
+MAX_REDIAL_DELAY_S = 2.0
 MAX_ACCEPTED_LINKS = 64
 # Counted apart from the links. Beyond it, the host with the most of them loses its oldest.
 MAX_HANDSHAKES = 32
 REFUSAL_LOG_PERIOD_S = 60.0
 
 
-class Network:
+class PeerLinks:
     def __init__(
         self,
         settings: WorkerSettings,
@@ -120,10 +120,10 @@ class Network:
             except UnicodeError:
                 reason = "that is not a valid host name"
             self._note_error(name, f"{reason} ({address.host}, port {address.port})")
-            if time.monotonic() - started_s > LONGEST_REDIAL_DELAY_S:
+            if time.monotonic() - started_s > MAX_REDIAL_DELAY_S:
                 delay_s = FIRST_REDIAL_DELAY_S
             await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, LONGEST_REDIAL_DELAY_S)
+            delay_s = min(2 * delay_s, MAX_REDIAL_DELAY_S)
 
     async def _hold_link(self, name: str, address: Address) -> str | None:
         """Connect, and when the link ends, say why."""

@@ -44,7 +44,7 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class BlockEstimate:
     """What can be said of a block without running it."""
 
     memory_bytes: int
@@ -146,17 +146,17 @@ class ModelGraph:
         return Sizes(self.package.model, self.input_shapes)
 
     @functools.cached_property
-    def estimates(self) -> tuple[Estimate, ...]:
+    def estimates(self) -> tuple[BlockEstimate, ...]:
         """By block."""
         return tuple(self._estimate(block) for block in range(self.block_count))
 
-    def _estimate(self, block: int) -> Estimate:
+    def _estimate(self, block: int) -> BlockEstimate:
         graph = self.extract((block, block + 1)).graph
         weight_bytes = sum(map(tensor_bytes, graph.initializer))
         weight_bytes += sum(node.ByteSize() for node in graph.node)
         results = (self.sizes.bytes(name) for node in graph.node for name in node.output)
         arithmetic = sum(multiplications(node, self.sizes) for node in graph.node)
-        return Estimate(
+        return BlockEstimate(
             memory_bytes=WEIGHT_COPIES * weight_bytes + 2 * max(results, default=0),
             work=1 + arithmetic + weight_bytes,
         )

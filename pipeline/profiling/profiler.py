@@ -21,7 +21,7 @@ from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.pictures import picture_input, preprocess
-from placerd.pipeline.profiling import cache as profiler_cache
+from placerd.pipeline.profiling import cache
 from placerd.pipeline.profiling.inputs import made_up_inputs, made_up_tensor
 from placerd.pipeline.profiling.transfers import CodecMeter, resized, total_bytes
 from placerd.pipeline.protocol.codecs import Tensors
@@ -48,13 +48,13 @@ def profile_model(
 ) -> ModelProfile:
     """Time the model, or recall an earlier timing, which keeps its own `clock_ratio`."""
     bench = _Bench(graph, threads, providers, memory_limit_bytes)
-    path = cache_dir and profiler_cache.cache_path(Path(cache_dir), graph, threads, bench.providers)
-    if path and (cached := profiler_cache.read_profile(path, graph)):
+    path = cache_dir and cache.cache_path(Path(cache_dir), graph, threads, bench.providers)
+    if path and (cached := cache.read_profile(path, graph)):
         return cached
     profile = replace(bench.profile(), clock_ratio=clock_ratio)
     # Guesses made while memory was short should not outlive the shortage.
     if path and not bench.oversized:
-        profiler_cache.write_profile(path, profile)
+        cache.write_profile(path, profile)
     return profile
 
 

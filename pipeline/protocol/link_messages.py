@@ -16,7 +16,7 @@ Bandwidth = Annotated[float, Meta(gt=0)]
 Stages = Annotated[tuple[Stage, ...], Meta(min_length=1, max_length=MAX_NODES)]
 
 
-class Trail(Struct, frozen=True, omit_defaults=True):
+class FrameTimings(Struct, frozen=True, omit_defaults=True):
     """What a frame has cost so far. It travels with the frame, so the head learns all of it."""
 
     stages: Annotated[tuple[StageSample, ...], Meta(max_length=MAX_NODES)] = ()
@@ -24,17 +24,17 @@ class Trail(Struct, frozen=True, omit_defaults=True):
     links: Annotated[tuple[Link, ...], Meta(max_length=MAX_NODES + 1)] = ()
 
 
-class _Message(Struct, frozen=True, tag=str.lower, omit_defaults=True):
+class _LinkMessage(Struct, frozen=True, tag=str.lower, omit_defaults=True):
     pass
 
 
-class Hello(_Message, frozen=True):
+class Hello(_LinkMessage, frozen=True):
     """The first message from each end."""
 
     node: NodeName
 
 
-class Ping(_Message, frozen=True):
+class Ping(_LinkMessage, frozen=True):
     sent_s: float
     """On the sender's own monotonic clock."""
     echo_s: float | None = None
@@ -47,16 +47,16 @@ class Ping(_Message, frozen=True):
     """The capacity towards it, if recent traffic has shown that."""
 
 
-class Probe(_Message, frozen=True):
+class Probe(_LinkMessage, frozen=True):
     """The body is padding, to be timed."""
 
 
-class Probed(_Message, frozen=True):
+class Probed(_LinkMessage, frozen=True):
     bytes_per_s: Bandwidth | None
     """None: the padding arrived too fast to be timed."""
 
 
-class Work(_Message, frozen=True):
+class Work(_LinkMessage, frozen=True):
     """A frame on its way. The body is the tensors that `stages[position]` needs."""
 
     ticket: Count
@@ -64,37 +64,37 @@ class Work(_Message, frozen=True):
     model_id: str
     stages: Stages
     position: Annotated[int, Meta(ge=0, lt=MAX_NODES)]
-    trail: Trail
+    trail: FrameTimings
 
 
-class Result(_Message, frozen=True):
+class WorkResult(_LinkMessage, frozen=True, tag="result"):
     """The body is the model's outputs."""
 
     ticket: Count
-    trail: Trail
+    trail: FrameTimings
 
 
-class Refused(_Message, frozen=True):
+class Refused(_LinkMessage, frozen=True):
     """This route cannot take frames just now."""
 
     ticket: Count
     reason: str
 
 
-class Failed(_Message, frozen=True):
+class Failed(_LinkMessage, frozen=True):
     """Computing this frame raised an error."""
 
     ticket: Count
     reason: str
 
 
-class Broken(_Message, frozen=True):
+class Broken(_LinkMessage, frozen=True):
     """Frames that the sender forwarded to `node` may be lost."""
 
     node: NodeName
 
 
-class Offer(_Message, frozen=True):
+class ModelOffer(_LinkMessage, frozen=True, tag="offer"):
     """The head's model, which the peer may ask for."""
 
     model_id: str
@@ -103,18 +103,18 @@ class Offer(_Message, frozen=True):
     preprocessing: Preprocessing
 
 
-class Want(_Message, frozen=True):
+class Want(_LinkMessage, frozen=True):
     """Asks for one chunk of the offered model."""
 
     offset: Count
 
 
-class Chunk(_Message, frozen=True):
+class Chunk(_LinkMessage, frozen=True):
     """The body is a piece of a model."""
 
     model_id: str
     offset: Count
 
 
-Payload = Work | Result | Refused | Failed | Broken | Offer | Want | Chunk
+Payload = Work | WorkResult | Refused | Failed | Broken | ModelOffer | Want | Chunk
 LinkMessage = Hello | Ping | Probe | Probed | Payload

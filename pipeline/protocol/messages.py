@@ -106,7 +106,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     error: str | None = None
 
 
-class Report(Struct, frozen=True, kw_only=True, tag=True):
+class WorkerReport(Struct, frozen=True, kw_only=True, tag=True):
     """Sent each period, and at once when a stage or link changes. Counts are since the last."""
 
     own: ModelStatus | None = None
@@ -147,4 +147,4 @@ class ModelRefused(Struct, frozen=True, tag=True):
     error: str
 
 
-WorkerEvent = Report | Profiled | Trying | ModelRefused
+WorkerEvent = WorkerReport | Profiled | Trying | ModelRefused

@@ -8,7 +8,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from placerd.pipeline.link.peer_links import Network
+from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.protocol.messages import Orders, WorkerEvent, WorkerSettings
 from placerd.pipeline.runtime.tally import Tally
@@ -46,19 +46,19 @@ class Runner:
         self._loop.call_soon_threadsafe(then, outcome)
 
 
-class Workshop:
+class WorkerContext:
     """All state lives on the event loop. Threads only turn arguments into a result."""
 
     def __init__(
         self,
         settings: WorkerSettings,
-        network: Network,
+        links: PeerLinks,
         *,
         emit: Callable[[WorkerEvent], None],
         report_soon: Callable[[], None],
     ) -> None:
         self.settings = settings
-        self.network = network
+        self.links = links
         self.emit = emit
         self.report_soon = report_soon
         self.orders = Orders()
@@ -74,12 +74,12 @@ class Workshop:
     async def load(self, work: Callable[[], T]) -> T:
         """Run something that may hold Python's lock for long, having warned the other nodes."""
         self._loads += 1
-        self.network.set_busy(True)
+        self.links.set_busy(True)
         try:
             return await asyncio.get_running_loop().run_in_executor(self._loader, work)
         finally:
             self._loads -= 1
-            self.network.set_busy(self._loads > 0)
+            self.links.set_busy(self._loads > 0)
 
 
 def reason_for(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""A frame's tensors, packed for a link and unpacked again, with the cost noted on its trail."""
+"""A frame's tensors, packed for a link and unpacked again, with the cost noted in its timings."""
 
 import time
 from typing import NamedTuple
@@ -10,27 +10,27 @@ from placerd.core.plan import Codec
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.protocol import codecs, wire
 from placerd.pipeline.protocol.codecs import Tensors
-from placerd.pipeline.protocol.link_messages import Trail
+from placerd.pipeline.protocol.link_messages import FrameTimings
 
 
-class Cargo(NamedTuple):
+class FrameTensors(NamedTuple):
     tensors: Tensors
-    trail: Trail
+    timings: FrameTimings
 
 
 class Packed(NamedTuple):
     buffers: list[memoryview]
-    trail: Trail
+    timings: FrameTimings
 
-    def trail_over(self, link: PeerLink) -> Trail:
-        """The trail, with what is known about the link that the frame is about to cross."""
+    def timings_over(self, link: PeerLink) -> FrameTimings:
+        """The timings, with what is known about the link that the frame is about to cross."""
         path = link.measured
-        return replace(self.trail, links=(*self.trail.links, path)) if path else self.trail
+        return replace(self.timings, links=(*self.timings.links, path)) if path else self.timings
 
 
-def pack(cargo: Cargo, *, sender: str, receiver: str, split: int, codec: Codec) -> Packed:
+def pack(frame: FrameTensors, *, sender: str, receiver: str, split: int, codec: Codec) -> Packed:
     started_s = time.perf_counter()
-    buffers = codecs.encode(cargo.tensors, codec)
+    buffers = codecs.encode(frame.tensors, codec)
     hop = HopSample(
         sender=sender,
         receiver=receiver,
@@ -42,11 +42,11 @@ def pack(cargo: Cargo, *, sender: str, receiver: str, split: int, codec: Codec) 
         decode_s=0.0,
     )
     wire.check_size(hop.wire_bytes)
-    return Packed(buffers, replace(cargo.trail, hops=(*cargo.trail.hops, hop)))
+    return Packed(buffers, replace(frame.timings, hops=(*frame.timings.hops, hop)))
 
 
-def unpack(body: memoryview, trail: Trail) -> Cargo:
+def unpack(body: memoryview, timings: FrameTimings) -> FrameTensors:
     started_s = time.perf_counter()
     tensors = codecs.decode(body, wire.MAX_BODY_BYTES)
-    arrived = [replace(hop, decode_s=time.perf_counter() - started_s) for hop in trail.hops[-1:]]
-    return Cargo(tensors, replace(trail, hops=(*trail.hops[:-1], *arrived)))
+    arrived = [replace(hop, decode_s=time.perf_counter() - started_s) for hop in timings.hops[-1:]]
+    return FrameTensors(tensors, replace(timings, hops=(*timings.hops[:-1], *arrived)))

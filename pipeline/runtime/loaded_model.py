@@ -16,8 +16,8 @@ from placerd.pipeline.engines.stages import StageCache, StageSession
 from placerd.pipeline.model import pictures
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.protocol.messages import ModelStatus, Preprocessing, Trying
-from placerd.pipeline.runtime.context import Workshop, reason_for
-from placerd.pipeline.runtime.frame_tensors import Cargo
+from placerd.pipeline.runtime.context import WorkerContext, reason_for
+from placerd.pipeline.runtime.frame_tensors import FrameTensors
 
 log = logging.getLogger(__name__)
 
@@ -26,27 +26,27 @@ RETRY_FAILED_AFTER_S = 60.0
 # A peer announces each change of its status at once, so the figure must not flicker.
 ALLOWANCE_STEP_BYTES = 16 << 20
 
-Step = Callable[[Cargo], Cargo]
+Step = Callable[[FrameTensors], FrameTensors]
 
 
-class Engine:
+class LoadedModel:
     def __init__(
         self,
         graph: ModelGraph,
         preprocessing: Preprocessing,
-        shop: Workshop,
+        context: WorkerContext,
         *,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         self.graph = graph
         self._preprocessing = preprocessing
-        self._shop = shop
+        self._context = context
         self._on_change = on_change
         self._cache = StageCache(
             graph,
-            threads=shop.settings.threads,
-            providers=shop.settings.providers,
-            spare_bytes=shop.settings.session_cache_bytes,
+            threads=context.settings.threads,
+            providers=context.settings.providers,
+            spare_bytes=context.settings.session_cache_bytes,
         )
         self._wanted: Sequence[Span] = ()
         self._making_room = False
@@ -88,7 +88,7 @@ class Engine:
         before = self._cache.ready_spans
         self._cache.keep(self._wanted)
         if self._cache.ready_spans != before:
-            self._shop.report_soon()
+            self._context.report_soon()
         if self._next_to_build() and (self._builder is None or self._builder.done()):
             self._builder = asyncio.create_task(self._build_wanted())
 
@@ -100,13 +100,13 @@ class Engine:
         if stage.span not in self._tried:
             # So that control can blame a crash on a new stage.
             self._tried.add(stage.span)
-            self._shop.emit(Trying(self.graph.model_id, stage.span))
+            self._context.emit(Trying(self.graph.model_id, stage.span))
         return partial(self._run, self._cache.if_ready(stage.span), stage)
 
-    def _run(self, session: StageSession | None, stage: Stage, cargo: Cargo) -> Cargo:
+    def _run(self, session: StageSession | None, stage: Stage, frame: FrameTensors) -> FrameTensors:
         session = session or self._cache.get(stage.span)
         started_s = time.perf_counter()
-        tensors = session.run(pictures.preprocess(cargo.tensors, self.graph, self._preprocessing))
+        tensors = session.run(pictures.preprocess(frame.tensors, self.graph, self._preprocessing))
         sample = StageSample(
             node=stage.node,
             start=stage.start,
@@ -114,10 +114,10 @@ class Engine:
             frames=1,
             compute_s=time.perf_counter() - started_s,
         )
-        return Cargo(tensors, replace(cargo.trail, stages=(*cargo.trail.stages, sample)))
+        return FrameTensors(tensors, replace(frame.timings, stages=(*frame.timings.stages, sample)))
 
     def _is_banned(self, span: Span) -> bool:
-        return span in self._shop.orders.banned.get(self.graph.model_id, ())
+        return span in self._context.orders.banned.get(self.graph.model_id, ())
 
     def _next_to_build(self) -> Span | None:
         missing = (span for span in self._wanted if span not in self._cache.ready_spans)
@@ -126,18 +126,18 @@ class Engine:
     async def _build_wanted(self) -> None:
         while span := self._next_to_build():
             await self._build(span)
-            self._shop.report_soon()
+            self._context.report_soon()
             self._on_change()
 
     async def _build(self, span: Span) -> None:
         if self.graph.memory_bytes(span) > available_bytes():
             # The cache is about to drop every other stage that it may. Let their frames finish.
             self._making_room = True
-            await self._shop.compute.drained()
-        self._shop.emit(Trying(self.graph.model_id, span))
+            await self._context.compute.drained()
+        self._context.emit(Trying(self.graph.model_id, span))
         self._tried.discard(span)
         try:
-            await self._shop.load(lambda: self._cache.get(span))
+            await self._context.load(lambda: self._cache.get(span))
         except (PlacerdError, MemoryError) as error:
             log.warning("%s", reason_for(error))
             self._failed[span] = reason_for(error)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.model.store import CHUNK_BYTES, ModelStore
-from placerd.pipeline.protocol.link_messages import Chunk, Offer, Want
+from placerd.pipeline.protocol.link_messages import Chunk, ModelOffer, Want
 from placerd.pipeline.runtime.context import Runner, reason_for
 
 # A megabyte under way fills 400 Mbit/s at a round trip of 20 ms.
@@ -68,7 +68,7 @@ class Uploads:
 class Download:
     """The peer's side. `ask` sends to the head, if there is a link to it."""
 
-    def __init__(self, offer: Offer, ask: Callable[[Want], None]) -> None:
+    def __init__(self, offer: ModelOffer, ask: Callable[[Want], None]) -> None:
         self._offer = offer
         self._ask = ask
         self._loop = asyncio.get_running_loop()

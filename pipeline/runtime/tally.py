@@ -8,8 +8,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from placerd.core.observation import HopSample, StageSample, Traffic
-from placerd.pipeline.protocol.link_messages import Trail
-from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S, Report
+from placerd.pipeline.protocol.link_messages import FrameTimings
+from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S, WorkerReport
 
 Sample = TypeVar("Sample", StageSample, HopSample)
 
@@ -26,20 +26,20 @@ class Tally:
             self._blocked_s += now_s - self._blocked_since_s
         self._blocked_since_s = now_s if blocked else None
 
-    def note_computed(self, trail: Trail) -> None:
+    def note_computed(self, timings: FrameTimings) -> None:
         self._stage_frames += 1
-        self._stage_compute_s += trail.stages[-1].compute_s
+        self._stage_compute_s += timings.stages[-1].compute_s
 
-    def note_delivered(self, trail: Trail, latency_s: float) -> None:
+    def note_delivered(self, timings: FrameTimings, latency_s: float) -> None:
         self._latency_s += latency_s
         self._latency_counts[bisect.bisect_left(LATENCY_BUCKETS_S, latency_s)] += 1
-        for stage in trail.stages:
+        for stage in timings.stages:
             _add(self._stages, (stage.node, stage.start, stage.end), stage, "compute_s")
-        for hop in trail.hops:
+        for hop in timings.hops:
             key = (hop.sender, hop.receiver, hop.split, hop.codec)
             _add(self._hops, key, hop, "wire_bytes", "encode_s", "decode_s")
 
-    def take(self) -> Report:
+    def take(self) -> WorkerReport:
         """A report that holds the counts, which then start again."""
         self.note_blocked(self._blocked_since_s is not None)
         now_s = time.monotonic()
@@ -52,7 +52,7 @@ class Tally:
             stages=tuple(self._stages.values()),
             hops=tuple(self._hops.values()),
         )
-        report = Report(
+        report = WorkerReport(
             traffic=traffic,
             failed_frames=self.failed_frames,
             rerun_frames=self.rerun_frames,

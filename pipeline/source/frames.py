@@ -40,7 +40,7 @@ class Content:
 
 
 @dataclass(frozen=True)
-class Frame:
+class SourceFrame:
     load: Callable[[], Content]
     """Put off until the frame is wanted, since a live source may drop most of them."""
     time: float
@@ -59,7 +59,7 @@ def is_picture_file(path: Path) -> bool:
     return path.suffix.lower() in PICTURE_SUFFIXES and not path.name.startswith(".")
 
 
-def picture_frames(path: Path) -> Iterator[Frame]:
+def picture_frames(path: Path) -> Iterator[SourceFrame]:
     """One picture, or those of a folder and its subfolders, with 2.jpg before 10.jpg."""
     folder = path if path.is_dir() else path.parent
     paths = sorted(_find_pictures(path), key=_natural_order) if path.is_dir() else [path]
@@ -67,7 +67,7 @@ def picture_frames(path: Path) -> Iterator[Frame]:
         raise SourceError(f"{path} holds no pictures ({', '.join(PICTURE_SUFFIXES)})")
     for file in paths:
         name = os.fsencode(file.relative_to(folder)).decode(errors="replace")
-        yield Frame(functools.partial(_read_picture, file), time.time(), name)
+        yield SourceFrame(functools.partial(_read_picture, file), time.time(), name)
 
 
 def file_content(file: bytes) -> Content:
@@ -82,7 +82,7 @@ def file_content(file: bytes) -> Content:
     return Content(file, (height, width) if turned else (width, height))
 
 
-def paced(frames: Iterable[Frame], max_fps: float | None) -> Iterator[Frame]:
+def paced(frames: Iterable[SourceFrame], max_fps: float | None) -> Iterator[SourceFrame]:
     """Every frame, waiting as long as needed. A stall is not made up for with a burst."""
     due_s = time.monotonic()
     for frame in frames:
@@ -94,8 +94,10 @@ def paced(frames: Iterable[Frame], max_fps: float | None) -> Iterator[Frame]:
 
 
 def thinned(
-    frames: Iterable[Frame], max_fps: float | None, clock: Callable[[], float] = time.monotonic
-) -> Iterator[Frame]:
+    frames: Iterable[SourceFrame],
+    max_fps: float | None,
+    clock: Callable[[], float] = time.monotonic,
+) -> Iterator[SourceFrame]:
     """No more than `max_fps` of a stream that cannot wait. The others are not wanted, not lost."""
     due_s = -math.inf
     for frame in frames:

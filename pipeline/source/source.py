@@ -30,8 +30,8 @@ from placerd.pipeline.protocol.source_messages import (
 )
 from placerd.pipeline.source.frames import (
     Content,
-    Frame,
     SourceError,
+    SourceFrame,
     is_picture_file,
     newest,
     paced,
@@ -46,7 +46,7 @@ from placerd.support.child import connect_to_parent
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_S = 0.5
-LONGEST_RETRY_S = 30.0
+MAX_RETRY_S = 30.0
 
 
 class Source:
@@ -80,7 +80,7 @@ class Source:
                     return
                 delay_s = FIRST_RETRY_S
             time.sleep(delay_s)
-            delay_s = min(2 * delay_s, LONGEST_RETRY_S)
+            delay_s = min(2 * delay_s, MAX_RETRY_S)
 
     def _run_once(self) -> None:
         settings = self._settings
@@ -101,7 +101,7 @@ class Source:
                 self._send(_completed(blank, answer, picture, task))
                 self._results += 1
 
-    def _frames(self) -> Iterable[tuple[int, Frame]]:
+    def _frames(self) -> Iterable[tuple[int, SourceFrame]]:
         settings = self._settings
         if self._live:
             frames = thinned(self._read(), settings.max_fps)
@@ -111,7 +111,7 @@ class Source:
         frames = paced((frame for _ in passes for frame in self._read()), settings.max_fps)
         return ((next(self._numbers), frame) for frame in frames)
 
-    def _read(self) -> Iterator[Frame]:
+    def _read(self) -> Iterator[SourceFrame]:
         uri = self._uri
         if "://" not in uri and not os.path.exists(uri):  # noqa: PTH110 (it never raises)
             raise SourceError(f"{uri} does not exist, or placerd's user may not reach it")
@@ -130,7 +130,7 @@ class Source:
 
 
 def _loaded(
-    frames: Iterable[tuple[int, Frame]], waiting: collections.deque[tuple[SourceResult, Size]]
+    frames: Iterable[tuple[int, SourceFrame]], waiting: collections.deque[tuple[SourceResult, Size]]
 ) -> Iterator[bytes | Array]:
     """Each frame's pixels, after noting in `waiting` what its result will need."""
     for number, frame in frames:

@@ -12,8 +12,8 @@ from placerd.pipeline.model.picture_geometry import CROP_RATIO, Size
 from placerd.pipeline.protocol.source_messages import is_camera
 from placerd.pipeline.source.frames import (
     Content,
-    Frame,
     SourceError,
+    SourceFrame,
     file_content,
     shown,
 )
@@ -22,7 +22,7 @@ from placerd.pipeline.source.frames import (
 TIMEOUT_S = 10.0
 
 
-def video_frames(uri: str, model_size: Size) -> Iterator[Frame]:
+def video_frames(uri: str, model_size: Size) -> Iterator[SourceFrame]:
     """To the end of the file or stream. Damaged packets are skipped."""
     count = 0
     try:
@@ -48,11 +48,13 @@ def _open(uri: str) -> InputContainer:
     return av.open(uri, "r", device, options, timeout=TIMEOUT_S, metadata_errors="replace")
 
 
-def _frames_in(packet: "av.Packet[av.VideoStream]", model_size: Size) -> Iterator[Frame]:
+def _frames_in(packet: "av.Packet[av.VideoStream]", model_size: Size) -> Iterator[SourceFrame]:
     if packet.size and packet.stream.codec_context.name == "mjpeg":
         # Already a JPEG, the smallest form in which it could travel.
         position_s = None if packet.pts is None else float(packet.pts * packet.time_base)
-        yield Frame(functools.partial(file_content, bytes(packet)), time.time(), None, position_s)
+        yield SourceFrame(
+            functools.partial(file_content, bytes(packet)), time.time(), None, position_s
+        )
         return
     try:
         frames = packet.decode()
@@ -60,7 +62,7 @@ def _frames_in(packet: "av.Packet[av.VideoStream]", model_size: Size) -> Iterato
         return
     for frame in frames:
         if isinstance(frame, av.VideoFrame):
-            yield Frame(
+            yield SourceFrame(
                 functools.partial(_upright, frame, model_size), time.time(), None, frame.time
             )
 

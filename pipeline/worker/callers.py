@@ -19,40 +19,40 @@ MAX_WAITING_FRAMES = 2
 MAX_UNSENT_MESSAGES = 32
 
 
-class _Message(Struct, frozen=True, tag=str.lower):
+class _ClientMessage(Struct, frozen=True, tag=str.lower):
     pass
 
 
-class Frame(_Message, frozen=True):
+class FrameHeader(_ClientMessage, frozen=True, tag="frame"):
     id: Annotated[int, Meta(ge=0, le=1 << 62)]
     arrays: list[tuple[str, str, list[int]]]
 
 
-class Started(_Message, frozen=True):
+class Started(_ClientMessage, frozen=True):
     id: int
 
 
-class Result(_Message, frozen=True):
+class FrameResult(_ClientMessage, frozen=True, tag="result"):
     id: int
     arrays: Layout
 
 
-class Error(_Message, frozen=True):
+class Error(_ClientMessage, frozen=True):
     id: int
     reason: str
 
 
-class Delayed(_Message, frozen=True):
+class Delayed(_ClientMessage, frozen=True):
     """Why frames are waiting, for the client to name if one times out."""
 
     reason: str
 
 
-class Goodbye(_Message, frozen=True):
+class Goodbye(_ClientMessage, frozen=True):
     reason: str
 
 
-_DECODER = msgspec.json.Decoder(Frame)
+_DECODER = msgspec.json.Decoder(FrameHeader)
 
 
 class Job:
@@ -78,7 +78,7 @@ class Job:
 
     def succeed(self, outputs: Tensors) -> None:
         layout, buffers = wire_arrays.pack(outputs)
-        self.caller.send(Result(self._id, layout), buffers, more=True)
+        self.caller.send(FrameResult(self._id, layout), buffers, more=True)
 
     def fail(self, reason: str) -> None:
         self.caller.send(Error(self._id, reason))
@@ -89,11 +89,11 @@ class Job:
         self._waiting = False
 
 
-class Caller(Connection[Frame]):
-    def __init__(self, connection: socket.socket, desk: "Desk") -> None:
+class Caller(Connection[FrameHeader]):
+    def __init__(self, connection: socket.socket, listener: "ClientListener") -> None:
         super().__init__(connection, _DECODER)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
-        self._desk = desk
+        self._listener = listener
         self._waiting_frames = 0
 
     def count_waiting(self, change: int) -> None:
@@ -107,13 +107,13 @@ class Caller(Connection[Frame]):
         if not self.unsent_messages:
             self.send(Delayed(reason))
 
-    def on_message(self, header: Frame, body: memoryview) -> None:
+    def on_message(self, header: FrameHeader, body: memoryview) -> None:
         try:
             inputs = wire_arrays.unpack(header.arrays, body)
         except WireError as error:
             Job(self, header.id, {}).fail(str(error)[:2000])
         else:
-            self._desk.on_job(Job(self, header.id, inputs))
+            self._listener.on_job(Job(self, header.id, inputs))
 
     def on_drained(self) -> None:
         self.count_waiting(0)
@@ -123,10 +123,10 @@ class Caller(Connection[Frame]):
         self.close(reason)
 
     def on_closed(self, reason: str) -> None:
-        self._desk.callers.discard(self)
+        self._listener.callers.discard(self)
 
 
-class Desk:
+class ClientListener:
     """Takes in callers, and hands their frames to `on_job`."""
 
     def __init__(self, on_job: Callable[[Job], None]) -> None:

@@ -13,11 +13,11 @@ from placerd.core.errors import PlacerdError
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.model import pictures
-from placerd.pipeline.protocol.link_messages import Failed, Refused, Result, Trail, Work
-from placerd.pipeline.runtime import frame_tensors as cargo
-from placerd.pipeline.runtime.context import Workshop, reason_for
-from placerd.pipeline.runtime.frame_tensors import Cargo, Packed
-from placerd.pipeline.runtime.loaded_model import Engine, Step
+from placerd.pipeline.protocol.link_messages import Failed, FrameTimings, Refused, Work, WorkResult
+from placerd.pipeline.runtime import frame_tensors
+from placerd.pipeline.runtime.context import WorkerContext, reason_for
+from placerd.pipeline.runtime.frame_tensors import FrameTensors, Packed
+from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
 from placerd.pipeline.worker import lanes
 from placerd.pipeline.worker.callers import Job
 from placerd.pipeline.worker.lanes import Lane
@@ -46,17 +46,17 @@ class _Flight:
 class Dispatcher:
     def __init__(
         self,
-        shop: Workshop,
-        engine: Engine,
+        context: WorkerContext,
+        model: LoadedModel,
         profile: ModelProfile,
         *,
         waiting: deque[Job],
-        on_delivered: Callable[[Job, Trail], None],
+        on_delivered: Callable[[Job, FrameTimings], None],
     ) -> None:
-        self.router = Router(shop, engine, profile)
+        self.router = Router(context, model, profile)
         self._on_delivered = on_delivered
-        self._shop = shop
-        self._engine = engine
+        self._context = context
+        self._model = model
         self._waiting = waiting
         self._whole_s = profile.time_ms(0, profile.block_count) / 1000
         # From a random start, so that a late result for an earlier worker matches nothing.
@@ -70,9 +70,9 @@ class Dispatcher:
 
     def pump(self) -> None:
         """Start as many waiting frames as there is room for."""
-        while self._waiting and not self._shop.orders.hold and self._place(self._waiting[0]):
+        while self._waiting and not self._context.orders.hold and self._place(self._waiting[0]):
             self._waiting.popleft()
-        self._shop.tally.note_blocked(bool(self._waiting))
+        self._context.tally.note_blocked(bool(self._waiting))
 
     def tick(self, now_s: float) -> None:
         self._recall(lambda lane: self._has_overstayed(lane, now_s), rest=True)
@@ -86,7 +86,7 @@ class Dispatcher:
         self._recall(lambda lane: (sender, receiver) in itertools.pairwise(lane.peers), rest=True)
 
     def on_answer(
-        self, link: PeerLink, answer: Result | Refused | Failed, body: memoryview
+        self, link: PeerLink, answer: WorkResult | Refused | Failed, body: memoryview
     ) -> None:
         flight = self._flights.get(answer.ticket)
         if flight is None or link.peer not in flight.lane.peers:
@@ -98,7 +98,7 @@ class Dispatcher:
             self._retry_at_home(flight, f"on {link.peer}: {answer.reason}")
         else:
             try:
-                self._deliver(flight, cargo.unpack(body, answer.trail))
+                self._deliver(flight, frame_tensors.unpack(body, answer.trail))
             except PlacerdError as error:
                 self._retry_at_home(flight, f"from {link.peer}: {error}")
         self.pump()
@@ -117,13 +117,13 @@ class Dispatcher:
         return lane is not None
 
     def _reason_to_fail(self, job: Job) -> str | None:
-        if self._shop.orders.routes == ():
+        if self._context.orders.routes == ():
             return NO_ROUTE
         if job.failure and self.router.home_obstacle():
             return job.failure
         try:
             if not pictures.is_picture(job.inputs):
-                self._engine.graph.check_inputs(job.inputs)
+                self._model.graph.check_inputs(job.inputs)
         except PlacerdError as error:
             return reason_for(error)
         return None
@@ -135,34 +135,34 @@ class Dispatcher:
             lane.progress_s = flight.started_s
         lane.frames += 1
         job.start()
-        runner, step = self._shop.coder, None
+        runner, step = self._context.coder, None
         if lane.home_span:
             self._home_backlog += 1
-            runner, step = self._shop.compute, self._engine.reserve(lane.stages[0])
+            runner, step = self._context.compute, self._model.reserve(lane.stages[0])
         runner.run(partial(self._do_home_part, flight, step), partial(self._go_on, flight))
 
-    def _do_home_part(self, flight: _Flight, step: Step | None) -> Cargo | Packed:
+    def _do_home_part(self, flight: _Flight, step: Step | None) -> FrameTensors | Packed:
         """For a thread."""
         flight.wait_s = time.monotonic() - flight.started_s
-        load, stages = Cargo(flight.job.inputs, Trail()), flight.lane.stages
+        frame, stages = FrameTensors(flight.job.inputs, FrameTimings()), flight.lane.stages
         if step:
-            load, stages = step(load), stages[1:]
+            frame, stages = step(frame), stages[1:]
         if not stages:
-            return load
-        sender, stage = self._shop.settings.node, stages[0]
-        return cargo.pack(
-            load, sender=sender, receiver=stage.node, split=stage.start, codec=stage.codec
+            return frame
+        sender, stage = self._context.settings.node, stages[0]
+        return frame_tensors.pack(
+            frame, sender=sender, receiver=stage.node, split=stage.start, codec=stage.codec
         )
 
-    def _go_on(self, flight: _Flight, outcome: Cargo | Packed | Exception) -> None:
+    def _go_on(self, flight: _Flight, outcome: FrameTensors | Packed | Exception) -> None:
         if flight.lane.home_span:
             self._home_backlog -= 1
             if not isinstance(outcome, Exception):
-                self._shop.tally.note_computed(outcome.trail)
+                self._context.tally.note_computed(outcome.timings)
         if flight.ticket in self._flights:
             if isinstance(outcome, Packed):
                 self._send(flight, outcome)
-            elif isinstance(outcome, Cargo):
+            elif isinstance(outcome, FrameTensors):
                 self._deliver(flight, outcome)
             elif flight.lane.peers:
                 self._retry_at_home(flight, reason_for(outcome))
@@ -173,21 +173,21 @@ class Dispatcher:
 
     def _send(self, flight: _Flight, packed: Packed) -> None:
         lane = flight.lane
-        link = self._shop.network.dialled.get(lane.peers[0])
+        link = self._context.links.dialled.get(lane.peers[0])
         if link is None or not link.responsive:
             self._recall_one(flight, rest=False)
             return
         work = Work(
             ticket=flight.ticket,
-            head=self._shop.settings.node,
-            model_id=self._engine.graph.model_id,
+            head=self._context.settings.node,
+            model_id=self._model.graph.model_id,
             stages=lane.stages,
             position=len(lane.stages) - len(lane.peers),
-            trail=packed.trail_over(link),
+            trail=packed.timings_over(link),
         )
         link.send(work, packed.buffers, key=flight.ticket)
 
-    def _deliver(self, flight: _Flight, outputs: Cargo) -> None:
+    def _deliver(self, flight: _Flight, outputs: FrameTensors) -> None:
         self._land(flight)
         now_s = flight.lane.progress_s = time.monotonic()
         try:
@@ -196,12 +196,12 @@ class Dispatcher:
             self._fail(flight.job, f"the outputs cannot be returned: {error}")
             return
         if flight.lane.peers:
-            flight.lane.learn(outputs.trail, wait_s=flight.wait_s)
-        self._shop.tally.note_delivered(outputs.trail, now_s - flight.started_s)
-        self._on_delivered(flight.job, outputs.trail)
+            flight.lane.learn(outputs.timings, wait_s=flight.wait_s)
+        self._context.tally.note_delivered(outputs.timings, now_s - flight.started_s)
+        self._on_delivered(flight.job, outputs.timings)
 
     def _fail(self, job: Job, reason: str) -> None:
-        self._shop.tally.failed_frames += 1
+        self._context.tally.failed_frames += 1
         job.fail(reason)
 
     def _retry_at_home(self, flight: _Flight, reason: str) -> None:
@@ -227,11 +227,11 @@ class Dispatcher:
 
     def _recall_one(self, flight: _Flight, *, rest: bool) -> None:
         self._land(flight)
-        if link := self._shop.network.dialled.get(flight.lane.peers[0]):
+        if link := self._context.links.dialled.get(flight.lane.peers[0]):
             link.withdraw(flight.ticket)
         if rest:
             flight.lane.resting_until_s = time.monotonic() + REST_AFTER_REFUSAL_S
-        self._shop.tally.rerun_frames += 1
+        self._context.tally.rerun_frames += 1
         self._waiting.appendleft(flight.job)
 
     def _land(self, flight: _Flight) -> None:

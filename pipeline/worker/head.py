@@ -12,17 +12,17 @@ from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol.link_messages import (
     Broken,
     Failed,
-    Offer,
+    FrameTimings,
+    ModelOffer,
     Refused,
-    Result,
-    Trail,
     Want,
+    WorkResult,
 )
 from placerd.pipeline.protocol.messages import ModelRefused, ModelStatus, Profiled
-from placerd.pipeline.runtime.context import Workshop, reason_for
-from placerd.pipeline.runtime.loaded_model import Engine
+from placerd.pipeline.runtime.context import WorkerContext, reason_for
+from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.runtime.model_transfer import Uploads
-from placerd.pipeline.worker.callers import Desk, Job
+from placerd.pipeline.worker.callers import ClientListener, Job
 from placerd.pipeline.worker.dispatch import Dispatcher
 from placerd.pipeline.worker.reprofile import Reprofiler
 
@@ -30,25 +30,25 @@ NO_MODEL = "this node has no model; set pipeline.model in its config"
 FORGET_LINKS_AFTER_S = 60.0
 
 
-class Head:
+class HeadWorker:
     """Until the model is loaded and timed, frames wait."""
 
-    def __init__(self, shop: Workshop) -> None:
-        self.desk = Desk(self._on_job)
-        self._shop = shop
+    def __init__(self, context: WorkerContext) -> None:
+        self.listener = ClientListener(self._on_job)
+        self._context = context
         self._waiting: deque[Job] = deque()
-        self._refusal = None if shop.settings.model_path else NO_MODEL
-        self._engine: Engine | None = None
+        self._refusal = None if context.settings.model_path else NO_MODEL
+        self._model: LoadedModel | None = None
         self._dispatcher: Dispatcher | None = None
         self._reprofiler: Reprofiler | None = None
-        self._offer: Offer | None = None
+        self._offer: ModelOffer | None = None
         self._uploads: Uploads | None = None
         self._offered: WeakSet[PeerLink] = WeakSet()
         self._links_seen: dict[tuple[str, str], tuple[float, Link]] = {}
 
     @property
     def status(self) -> ModelStatus | None:
-        return self._engine.status if self._engine else None
+        return self._model.status if self._model else None
 
     @property
     def queue_depths(self) -> dict[str, int]:
@@ -67,11 +67,11 @@ class Head:
             await self._load(path)
         except (PlacerdError, OSError, MemoryError) as error:
             self._refusal = reason_for(error)
-            self._shop.emit(ModelRefused(self._refusal))
+            self._context.emit(ModelRefused(self._refusal))
         self._pump()
 
     def follow_orders(self) -> None:
-        for link in self._shop.network.dialled.values():
+        for link in self._context.links.dialled.values():
             self._make_offer(link)
         if self._dispatcher:
             self._dispatcher.router.follow_orders()
@@ -93,7 +93,10 @@ class Head:
             self._dispatcher.on_link_changed(link)
 
     def on_payload(
-        self, link: PeerLink, payload: Result | Refused | Failed | Broken | Want, body: memoryview
+        self,
+        link: PeerLink,
+        payload: WorkResult | Refused | Failed | Broken | Want,
+        body: memoryview,
     ) -> None:
         if isinstance(payload, Want):
             if self._uploads and link in self._offered:
@@ -104,43 +107,43 @@ class Head:
             self._dispatcher.on_answer(link, payload, body)
 
     async def _load(self, path: Path) -> None:
-        shop, settings = self._shop, self._shop.settings
-        model_id = await shop.load(lambda: shop.store.add(path))
-        graph = await shop.load(lambda: shop.store.open(model_id, settings.input_shapes))
-        profile = await shop.load(
+        context, settings = self._context, self._context.settings
+        model_id = await context.load(lambda: context.store.add(path))
+        graph = await context.load(lambda: context.store.open(model_id, settings.input_shapes))
+        profile = await context.load(
             lambda: profiler.profile_model(
                 graph,
                 threads=settings.threads,
                 providers=settings.providers,
                 cache_dir=Path(settings.state_dir) / "profiles",
-                clock_ratio=shop.orders.clock_ratio,
+                clock_ratio=context.orders.clock_ratio,
             )
         )
-        size_bytes, _ = shop.store.chunks(model_id)
-        shop.emit(Profiled(profile))
-        self._offer = Offer(model_id, size_bytes, graph.input_shapes, settings.preprocessing)
-        self._uploads = Uploads(shop.store, model_id)
-        self._engine = Engine(graph, settings.preprocessing, shop, on_change=self._pump)
-        self._reprofiler = Reprofiler(shop, graph, profile)
+        size_bytes, _ = context.store.chunks(model_id)
+        context.emit(Profiled(profile))
+        self._offer = ModelOffer(model_id, size_bytes, graph.input_shapes, settings.preprocessing)
+        self._uploads = Uploads(context.store, model_id)
+        self._model = LoadedModel(graph, settings.preprocessing, context, on_change=self._pump)
+        self._reprofiler = Reprofiler(context, graph, profile)
         self._dispatcher = Dispatcher(
-            shop, self._engine, profile, waiting=self._waiting, on_delivered=self._on_delivered
+            context, self._model, profile, waiting=self._waiting, on_delivered=self._on_delivered
         )
         self.follow_orders()
-        shop.report_soon()
+        context.report_soon()
 
     def _make_offer(self, link: PeerLink) -> None:
-        if self._offer and link.peer in self._shop.orders.leased and link not in self._offered:
+        if self._offer and link.peer in self._context.orders.leased and link not in self._offered:
             self._offered.add(link)
             link.send(self._offer)
 
     def _on_job(self, job: Job) -> None:
-        self._shop.tally.offered_frames += 1
+        self._context.tally.offered_frames += 1
         self._waiting.append(job)
         self._pump()
 
-    def _on_delivered(self, job: Job, trail: Trail) -> None:
-        for link in trail.links:
-            if link.sender != self._shop.settings.node:
+    def _on_delivered(self, job: Job, timings: FrameTimings) -> None:
+        for link in timings.links:
+            if link.sender != self._context.settings.node:
                 self._links_seen[link.sender, link.receiver] = (time.monotonic(), link)
         if self._reprofiler:
             self._reprofiler.consider(job.inputs)
@@ -149,13 +152,13 @@ class Head:
         if self._dispatcher:
             self._dispatcher.pump()
         while self._refusal and self._waiting:
-            self._shop.tally.failed_frames += 1
+            self._context.tally.failed_frames += 1
             self._waiting.popleft().fail(self._refusal)
 
     def _reason_for_delay(self) -> str:
         if not self._dispatcher:
             return "the model is still being loaded and timed"
-        if self._shop.orders.hold:
+        if self._context.orders.hold:
             return "a node is making room in its memory for the next plan"
         router = self._dispatcher.router
         if router.open_lanes():

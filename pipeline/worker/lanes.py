@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from placerd.core.plan import Span, Stage
-from placerd.pipeline.protocol.link_messages import Trail
+from placerd.pipeline.protocol.link_messages import FrameTimings
 
 # One frame computing and one behind it keep the head's cores busy; more would only wait.
 HOME_BACKLOG_FRAMES = 2
@@ -47,23 +47,23 @@ class Lane:
         behind = held_up_s / self._slowest_s if self._slowest_s else 0.0
         return min(math.ceil(self._overlap + behind + SPARE_FRAMES), 2 * len(self.stages) + 3)
 
-    def learn(self, trail: Trail, *, wait_s: float) -> None:
+    def learn(self, timings: FrameTimings, *, wait_s: float) -> None:
         """Little's law: a frame's time on an empty route, over the time of the slowest part.
 
         `wait_s` is how long the frame queued on the head, perhaps behind other routes' frames.
         """
         busy_s: defaultdict[object, float] = defaultdict(float)
-        links = {(link.sender, link.receiver): link for link in trail.links}
-        for stage in trail.stages:
+        links = {(link.sender, link.receiver): link for link in timings.links}
+        for stage in timings.stages:
             busy_s[stage.node] += stage.compute_s
-        for hop in trail.hops:
+        for hop in timings.hops:
             busy_s[hop.sender] += hop.encode_s
             busy_s[hop.receiver] += hop.decode_s
             link = links.get((hop.sender, hop.receiver))
             if link and link.bandwidth_bytes_per_s > 0:
                 busy_s[link] += hop.wire_bytes / link.bandwidth_bytes_per_s
-        round_trip_s = max((link.round_trip_ms / 1000 for link in trail.links), default=0.0)
-        transit_s = wait_s + len(trail.hops) * round_trip_s / 2 + sum(busy_s.values())
+        round_trip_s = max((link.round_trip_ms / 1000 for link in timings.links), default=0.0)
+        transit_s = wait_s + len(timings.hops) * round_trip_s / 2 + sum(busy_s.values())
         slowest_s = max([*busy_s.values(), 1e-6])
         overlap = transit_s / slowest_s
         self._slowest_s += SMOOTHING * (slowest_s - self._slowest_s)

@@ -14,7 +14,7 @@ from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol import codecs, wire
 from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.messages import Profiled
-from placerd.pipeline.runtime.context import Workshop
+from placerd.pipeline.runtime.context import WorkerContext
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ _TELLING_CODECS: tuple[Codec, ...] = ("raw", "zstd")
 
 
 class Reprofiler:
-    def __init__(self, shop: Workshop, graph: ModelGraph, profile: ModelProfile) -> None:
-        self._shop = shop
+    def __init__(self, context: WorkerContext, graph: ModelGraph, profile: ModelProfile) -> None:
+        self._context = context
         self._graph = graph
         self._profile = profile
         self._sizes: deque[int] = deque(maxlen=RECENT_FRAMES)
@@ -39,7 +39,7 @@ class Reprofiler:
     def consider(self, frame: Tensors) -> None:
         """Call with each frame that went through. Only one of typical size is ever measured."""
         self._sizes.append(sum(array.nbytes for array in frame.values()))
-        if self._check or time.monotonic() < self._due_s or self._shop.orders.shedding:
+        if self._check or time.monotonic() < self._due_s or self._context.orders.shedding:
             return
         if self._sizes[-1] == statistics.median_low(self._sizes):
             self._check = asyncio.create_task(self._correct(frame))
@@ -49,8 +49,8 @@ class Reprofiler:
         try:
             if await asyncio.to_thread(self._differs, frame):
                 rest_s = REST_AFTER_MEASURING_S
-                self._profile = await self._shop.load(lambda: self._measure(frame))
-                self._shop.emit(Profiled(self._profile))
+                self._profile = await self._context.load(lambda: self._measure(frame))
+                self._context.emit(Profiled(self._profile))
         except (PlacerdError, MemoryError) as error:
             log.warning("cannot measure the model with a real frame: %s", error)
         self._check, self._due_s = None, time.monotonic() + rest_s
@@ -64,7 +64,7 @@ class Reprofiler:
         return any(max(ratio, 1 / ratio) > TOLERATED_RATIO for ratio in ratios)
 
     def _measure(self, frame: Tensors) -> ModelProfile:
-        settings = self._shop.settings
+        settings = self._context.settings
         return profiler.remeasure_transfers(
             self._profile,
             self._graph,

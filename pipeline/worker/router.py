@@ -5,8 +5,8 @@ import time
 from placerd.core.plan import CODECS_BY_PRECISION, Route, Stage
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.engines.memory import available_bytes
-from placerd.pipeline.runtime.context import Workshop
-from placerd.pipeline.runtime.loaded_model import Engine
+from placerd.pipeline.runtime.context import WorkerContext
+from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.worker.lanes import Lane
 
 NO_ROUTE = "the model fits on no node, nor across the nodes that are there"
@@ -15,14 +15,14 @@ STANDBY_MEMORY_SHARE = 0.25
 
 
 class Router:
-    def __init__(self, shop: Workshop, engine: Engine, profile: ModelProfile) -> None:
-        self._shop = shop
-        self._engine = engine
-        self._node = shop.settings.node
+    def __init__(self, context: WorkerContext, model: LoadedModel, profile: ModelProfile) -> None:
+        self._context = context
+        self._model = model
+        self._node = context.settings.node
         self._whole = (0, profile.block_count)
         self._whole_bytes = profile.memory_bytes(*self._whole)
         self._standby = self._whole_bytes <= min(
-            shop.settings.session_cache_bytes, STANDBY_MEMORY_SHARE * available_bytes()
+            context.settings.session_cache_bytes, STANDBY_MEMORY_SHARE * available_bytes()
         )
         self._falling_back = False
         self.home = Lane((Stage(self._node, *self._whole),), self._node)
@@ -31,7 +31,7 @@ class Router:
         self.follow_orders()
 
     def follow_orders(self) -> None:
-        orders = self._shop.orders
+        orders = self._context.orders
         known = {lane.stages: lane for lane in (*self._retired, *self._planned, self.home)}
         shares: dict[Lane, float] = {}
         for route in filter(self._is_allowed, orders.routes or ()):
@@ -65,33 +65,33 @@ class Router:
 
     def home_obstacle(self) -> str | None:
         """Why this node cannot run the whole model."""
-        if self._shop.orders.shedding:
+        if self._context.orders.shedding:
             return f"{self._node} is too hot to compute"
-        if self._engine.is_ready(self._whole):
+        if self._model.is_ready(self._whole):
             return None
-        if not self._falling_back and self._whole_bytes > self._engine.room_bytes:
+        if not self._falling_back and self._whole_bytes > self._model.room_bytes:
             return f"the whole model does not fit in the memory of {self._node}"
-        return self._engine.obstacle(self._whole)
+        return self._model.obstacle(self._whole)
 
     def _works(self, lane: Lane) -> bool:
         if lane.home_span and (
-            self._shop.orders.shedding or not self._engine.is_ready(lane.home_span)
+            self._context.orders.shedding or not self._model.is_ready(lane.home_span)
         ):
             return False
-        reachable = all(map(self._shop.network.reaches, lane.peers))
+        reachable = all(map(self._context.links.reaches, lane.peers))
         return reachable and time.monotonic() >= lane.resting_until_s
 
     def _is_allowed(self, route: Route) -> bool:
         """The planner keeps to these settings too, but a user's data must not depend on that."""
-        orders = self._shop.orders
-        sends_inputs = route.split(self._node) < self._engine.graph.first_split_past_inputs
+        orders = self._context.orders
+        sends_inputs = route.split(self._node) < self._model.graph.first_split_past_inputs
         if orders.keep_input_local and sends_inputs:
             return False
         codecs = CODECS_BY_PRECISION[orders.transfer_precision]
         return all(stage.codec in codecs for stage in route.stages if stage.node != self._node)
 
     def _want_stages(self) -> None:
-        orders = self._shop.orders
+        orders = self._context.orders
         planned = [lane.home_span for lane in self._planned if lane.home_span]
         whole = [self._whole] if self._falling_back or self._standby else []
-        self._engine.want(orders.prepare if orders.hold else [*planned, *orders.prepare, *whole])
+        self._model.want(orders.prepare if orders.hold else [*planned, *orders.prepare, *whole])

@@ -14,18 +14,18 @@ from placerd.pipeline.protocol.link_messages import (
     Broken,
     Chunk,
     Failed,
-    Offer,
+    ModelOffer,
     Refused,
-    Result,
     Want,
     Work,
+    WorkResult,
 )
 from placerd.pipeline.protocol.messages import ModelStatus, Timing
 from placerd.pipeline.protocol.wire import MAX_BODY_BYTES
-from placerd.pipeline.runtime import frame_tensors as cargo
-from placerd.pipeline.runtime.context import Workshop, reason_for
+from placerd.pipeline.runtime import frame_tensors
+from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import Packed
-from placerd.pipeline.runtime.loaded_model import Engine, Step
+from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
 from placerd.pipeline.runtime.model_transfer import Download
 
 log = logging.getLogger(__name__)
@@ -35,52 +35,52 @@ MAX_QUEUED_FRAMES = 64
 MAX_QUEUED_BYTES = 2 * MAX_BODY_BYTES
 # Each try may have the whole model sent again.
 FIRST_LOAD_RETRY_S = 10.0
-LONGEST_LOAD_RETRY_S = 600.0
+MAX_LOAD_RETRY_S = 600.0
 
 
-class Server:
-    def __init__(self, shop: Workshop) -> None:
+class PeerService:
+    def __init__(self, context: WorkerContext) -> None:
         self.queued_frames = 0
-        self._shop = shop
+        self._context = context
         self._queued_bytes = 0
-        self._offers: WeakKeyDictionary[PeerLink, Offer] = WeakKeyDictionary()
-        self._offer: Offer | None = None
+        self._offers: WeakKeyDictionary[PeerLink, ModelOffer] = WeakKeyDictionary()
+        self._offer: ModelOffer | None = None
         self._loading: asyncio.Task[None] | None = None
         self._download: Download | None = None
-        self._engine: Engine | None = None
+        self._model: LoadedModel | None = None
         self._timing: Timing | None = None
         self._error: str | None = None
 
     @property
     def status(self) -> ModelStatus | None:
-        service = self._shop.orders.service
+        service = self._context.orders.service
         if service is None:
             return None
-        if self._engine is None:
+        if self._model is None:
             return ModelStatus(model_id=service.model_id, error=self._error)
-        return replace(self._engine.status, timing=self._timing)
+        return replace(self._model.status, timing=self._timing)
 
     @property
     def head_link(self) -> PeerLink | None:
-        service = self._shop.orders.service
-        return self._shop.network.accepted.get(service.head) if service else None
+        service = self._context.orders.service
+        return self._context.links.accepted.get(service.head) if service else None
 
     def follow_orders(self) -> None:
         """Hold the model that both control and the head name, if there is one."""
-        service, link = self._shop.orders.service, self.head_link
+        service, link = self._context.orders.service, self.head_link
         offer = self._offers.get(link, self._offer) if link else self._offer
         if not (service and offer and offer.model_id == service.model_id):
             offer = None
         if offer != self._offer:
             self._switch_to(offer)
-        if service and self._engine:
-            self._engine.want(service.spans)
+        if service and self._model:
+            self._model.want(service.spans)
 
     def on_link_changed(self, link: PeerLink) -> None:
         if link.dialled and not link.responsive and self.head_link:
             self.head_link.send(Broken(link.peer))
 
-    def on_offer(self, link: PeerLink, offer: Offer) -> None:
+    def on_offer(self, link: PeerLink, offer: ModelOffer) -> None:
         self._offers[link] = offer
         self.follow_orders()
         if self._download and link is self.head_link:
@@ -92,19 +92,19 @@ class Server:
 
     def on_work(self, link: PeerLink, work: Work, body: memoryview) -> None:
         if reason := self._reason_to_refuse(link, work, len(body)):
-            if head := self._shop.network.accepted.get(work.head):
+            if head := self._context.links.accepted.get(work.head):
                 head.send(Refused(work.ticket, reason))
             return
-        engine, head = self._engine, self.head_link
-        assert engine
+        model, head = self._model, self.head_link
+        assert model
         assert head
         self.queued_frames += 1
         self._queued_bytes += len(body)
-        compute = partial(_compute, engine.reserve(work.stages[work.position]), head, work, body)
-        self._shop.compute.run(compute, partial(self._pass_on, head, work, len(body)))
+        compute = partial(_compute, model.reserve(work.stages[work.position]), head, work, body)
+        self._context.compute.run(compute, partial(self._pass_on, head, work, len(body)))
 
     def _reason_to_refuse(self, link: PeerLink, work: Work, size_bytes: int) -> str | None:
-        orders, node = self._shop.orders, self._shop.settings.node
+        orders, node = self._context.orders, self._context.settings.node
         service = orders.service
         if not service or service.head != work.head or not self.head_link:
             return f"{node} does not serve {work.head}"
@@ -113,9 +113,9 @@ class Server:
             return f"the route does not lead from {link.peer} to {node}"
         if orders.shedding:
             return f"{node} is too hot"
-        if not self._engine or self._engine.graph.model_id != work.model_id:
+        if not self._model or self._model.graph.model_id != work.model_id:
             return f"{node} has not loaded the model"
-        if not self._engine.is_ready(work.stages[work.position].span):
+        if not self._model.is_ready(work.stages[work.position].span):
             return f"{node} has not built its stage"
         full = self._queued_bytes + size_bytes > MAX_QUEUED_BYTES
         if full or self.queued_frames + self.head_link.unsent_messages >= MAX_QUEUED_FRAMES:
@@ -130,31 +130,33 @@ class Server:
         if isinstance(outcome, Exception):
             head.send(Failed(work.ticket, reason_for(outcome)))
             return
-        self._shop.tally.note_computed(outcome.trail)
+        self._context.tally.note_computed(outcome.timings)
         position = work.position + 1
         if position == len(work.stages):
-            head.send(Result(work.ticket, outcome.trail_over(head)), outcome.buffers)
+            head.send(WorkResult(work.ticket, outcome.timings_over(head)), outcome.buffers)
             return
         successor = work.stages[position].node
-        link = self._shop.network.dialled.get(successor)
+        link = self._context.links.dialled.get(successor)
         if link and link.responsive and link.unsent_messages < MAX_QUEUED_FRAMES:
             link.send(
-                replace(work, position=position, trail=outcome.trail_over(link)), outcome.buffers
+                replace(work, position=position, trail=outcome.timings_over(link)), outcome.buffers
             )
         else:
-            head.send(Refused(work.ticket, f"{self._shop.settings.node} cannot reach {successor}"))
+            head.send(
+                Refused(work.ticket, f"{self._context.settings.node} cannot reach {successor}")
+            )
 
-    def _switch_to(self, offer: Offer | None) -> None:
+    def _switch_to(self, offer: ModelOffer | None) -> None:
         if self._loading:
             self._loading.cancel()
-        if self._engine:
-            self._engine.want(())
+        if self._model:
+            self._model.want(())
         self._offer = offer
-        self._engine = self._timing = self._error = self._download = None
+        self._model = self._timing = self._error = self._download = None
         self._loading = asyncio.create_task(self._load_until_done(offer)) if offer else None
-        self._shop.report_soon()
+        self._context.report_soon()
 
-    async def _load_until_done(self, offer: Offer) -> None:
+    async def _load_until_done(self, offer: ModelOffer) -> None:
         delay_s = FIRST_LOAD_RETRY_S
         while True:
             try:
@@ -163,27 +165,27 @@ class Server:
                 if self._error != reason_for(error):
                     log.warning("cannot load the head's model: %s", reason_for(error))
                 self._error, self._download = reason_for(error), None
-            self._shop.report_soon()
-            if self._engine:
+            self._context.report_soon()
+            if self._model:
                 return
             await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, LONGEST_LOAD_RETRY_S)
+            delay_s = min(2 * delay_s, MAX_LOAD_RETRY_S)
 
-    async def _load(self, offer: Offer) -> None:
-        shop, settings = self._shop, self._shop.settings
-        if not await asyncio.to_thread(shop.store.has, offer.model_id):
+    async def _load(self, offer: ModelOffer) -> None:
+        context, settings = self._context, self._context.settings
+        if not await asyncio.to_thread(context.store.has, offer.model_id):
             log.info("receiving model %s (%.1f MB)", offer.model_id[:12], offer.size_bytes / 1e6)
             self._download = Download(offer, self._ask_head)
-            await self._download.into(shop.store)
+            await self._download.into(context.store)
             self._download = None
-        graph = await shop.load(lambda: shop.store.open(offer.model_id, offer.input_shapes))
-        span, time_ms = await shop.load(
+        graph = await context.load(lambda: context.store.open(offer.model_id, offer.input_shapes))
+        span, time_ms = await context.load(
             lambda: profiler.time_sample(
                 graph, threads=settings.threads, providers=settings.providers
             )
         )
-        self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=shop.orders.clock_ratio)
-        self._engine = Engine(graph, offer.preprocessing, shop)
+        self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=context.orders.clock_ratio)
+        self._model = LoadedModel(graph, offer.preprocessing, context)
         self.follow_orders()
 
     def _ask_head(self, want: Want) -> None:
@@ -195,6 +197,8 @@ def _compute(step: Step, head: PeerLink, work: Work, body: memoryview) -> Packed
     if not head.is_open:
         raise PlacerdError("the head has gone")
     stage, *later = work.stages[work.position :]
-    outputs = step(cargo.unpack(body, work.trail))
+    outputs = step(frame_tensors.unpack(body, work.trail))
     receiver, codec = (later[0].node, later[0].codec) if later else (work.head, "raw")
-    return cargo.pack(outputs, sender=stage.node, receiver=receiver, split=stage.end, codec=codec)
+    return frame_tensors.pack(
+        outputs, sender=stage.node, receiver=receiver, split=stage.end, codec=codec
+    )

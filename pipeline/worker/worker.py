@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from placerd.core.observation import Link
 from placerd.pipeline.link.link import PeerLink
-from placerd.pipeline.link.peer_links import Network
-from placerd.pipeline.protocol.link_messages import Chunk, Offer, Payload, Work
+from placerd.pipeline.link.peer_links import PeerLinks
+from placerd.pipeline.protocol.link_messages import Chunk, ModelOffer, Payload, Work
 from placerd.pipeline.protocol.messages import Orders, WorkerSettings
-from placerd.pipeline.runtime.context import Workshop
-from placerd.pipeline.worker.head import Head
-from placerd.pipeline.worker.serving import Server
+from placerd.pipeline.runtime.context import WorkerContext
+from placerd.pipeline.worker.head import HeadWorker
+from placerd.pipeline.worker.serving import PeerService
 from placerd.support.child import Channel, connect_to_parent
 
 log = logging.getLogger(__name__)
@@ -33,20 +33,20 @@ class Worker:
         self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._report_due = asyncio.Event()
-        self._network = Network(
+        self._peer_links = PeerLinks(
             settings, on_change=self._on_link_changed, on_payload=self._on_payload
         )
-        self._shop = Workshop(
-            settings, self._network, emit=channel.send, report_soon=self._report_due.set
+        self._context = WorkerContext(
+            settings, self._peer_links, emit=channel.send, report_soon=self._report_due.set
         )
-        self._head = Head(self._shop)
-        self._server = Server(self._shop)
+        self._head = HeadWorker(self._context)
+        self._service = PeerService(self._context)
 
     async def run(self) -> None:
         threading.Thread(target=self._take_orders, name="orders", daemon=True).start()
-        duties = [self._tick(), self._report(), self._network.listen()]
+        duties = [self._tick(), self._report(), self._peer_links.listen()]
         if self._settings.client_fd is not None:
-            duties.append(self._head.desk.listen(self._settings.client_fd))
+            duties.append(self._head.listener.listen(self._settings.client_fd))
         if self._settings.model_path:
             duties.append(self._head.load(Path(self._settings.model_path)))
         await asyncio.gather(*duties)
@@ -60,27 +60,27 @@ class Worker:
         os._exit(0)
 
     def _follow(self, orders: Orders) -> None:
-        self._shop.orders = orders
+        self._context.orders = orders
         unwanted = (self._settings.node, orders.service.head if orders.service else None)
         addresses = {name: at for name, at in orders.addresses.items() if name not in unwanted}
-        self._network.connect(addresses, probed=orders.leased)
+        self._peer_links.connect(addresses, probed=orders.leased)
         self._head.follow_orders()
-        self._server.follow_orders()
+        self._service.follow_orders()
 
     def _on_link_changed(self, link: PeerLink) -> None:
         if link.dialled:
             self._head.on_link_changed(link)
-            self._server.on_link_changed(link)
+            self._service.on_link_changed(link)
             self._report_due.set()
 
     def _on_payload(self, link: PeerLink, payload: Payload, body: memoryview) -> None:
         match payload:
             case Work():
-                self._server.on_work(link, payload, body)
-            case Offer():
-                self._server.on_offer(link, payload)
+                self._service.on_work(link, payload, body)
+            case ModelOffer():
+                self._service.on_offer(link, payload)
             case Chunk():
-                self._server.on_chunk(link, payload, body)
+                self._service.on_chunk(link, payload, body)
             case _ if link.dialled:
                 self._head.on_payload(link, payload, body)
 
@@ -89,7 +89,7 @@ class Worker:
             due_s = time.monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
             now_s = time.monotonic()
-            self._network.tick(now_s, stall_s=now_s - due_s if now_s - due_s > TICK_S else 0.0)
+            self._peer_links.tick(now_s, stall_s=now_s - due_s if now_s - due_s > TICK_S else 0.0)
             self._head.tick(now_s)
 
     async def _report(self) -> None:
@@ -98,20 +98,20 @@ class Worker:
                 async with asyncio.timeout(self._settings.report_period_s):
                     await self._report_due.wait()
             self._report_due.clear()
-            head_link = self._server.head_link
+            head_link = self._service.head_link
             report = replace(
-                self._shop.tally.take(),
+                self._context.tally.take(),
                 own=self._head.status,
-                served=self._server.status,
+                served=self._service.status,
                 head_silent_s=head_link.silent_s if head_link else None,
                 links=self._links(),
-                link_errors=self._network.link_errors(),
-                queue_depths=self._head.queue_depths | {"serving": self._server.queued_frames},
+                link_errors=self._peer_links.link_errors(),
+                queue_depths=self._head.queue_depths | {"serving": self._service.queued_frames},
             )
             self._channel.send(report)
 
     def _links(self) -> tuple[Link, ...]:
-        alive = {name: link for name, link in self._network.dialled.items() if link.alive}
+        alive = {name: link for name, link in self._peer_links.dialled.items() if link.alive}
         ours = [path for link in alive.values() if (path := link.measured)]
         nodes = {self._settings.node, *alive}
         theirs = [path for path in self._head.peers_links if {path.sender, path.receiver} <= nodes]

@@ -5,7 +5,13 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from placerd.core.observation import Objective
-from placerd.simulation.evaluation.scores import Estimate, Trial, merit_ratio, met_ratio, trials_of
+from placerd.simulation.evaluation.scores import (
+    Estimate,
+    ScoredRun,
+    merit_ratio,
+    met_ratio,
+    trials_of,
+)
 from placerd.simulation.scenarios import OBJECTIVES
 
 
@@ -47,7 +53,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     """None if it takes an interval, and there was only one seed."""
 
 
-def check_claims(trials: Sequence[Trial]) -> Iterator[Finding]:
+def check_claims(trials: Sequence[ScoredRun]) -> Iterator[Finding]:
     """Those for which both `dqn` and the rival ran."""
     for claim in sorted(CLAIMS, key=lambda claim: OBJECTIVES.index(claim.objective)):
         ours = trials_of(trials, "dqn", claim.objective)

@@ -21,7 +21,7 @@ from placerd.core.errors import PlacerdError
 from placerd.core.observation import Objective
 from placerd.core.tuning import TUNINGS
 from placerd.simulation.evaluation.rivals import Entrant, play, simulate
-from placerd.simulation.evaluation.scores import Trial, mean_log_merit
+from placerd.simulation.evaluation.scores import ScoredRun, mean_log_merit
 from placerd.simulation.held_out import evaluation_scenarios
 from placerd.simulation.models import Workload
 from placerd.simulation.simulator.live import LiveCluster
@@ -40,7 +40,7 @@ LIVE_POLICIES = ("dqn", "planner", "local")
 CHECKPOINT_FOLDER = Path("checkpoints")
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class EvaluationSettings(Struct, frozen=True, kw_only=True):
     policies: tuple[str, ...]
     objectives: tuple[Objective, ...]
     seeds: int
@@ -102,8 +102,8 @@ def _learners(policies: Iterable[str]) -> list[str]:
 
 
 def evaluate_simulated(
-    settings: Settings, *, jobs: int, on_progress: Callable[[int, int], None]
-) -> list[Trial]:
+    settings: EvaluationSettings, *, jobs: int, on_progress: Callable[[int, int], None]
+) -> list[ScoredRun]:
     """Of the planner's tunings, only each objective's best is kept, and `foresight` gets it too.
 
     `on_progress` is given the runs that are done and their total.
@@ -122,7 +122,7 @@ def evaluate_simulated(
 
     with _workers(jobs) as pool:
 
-        def run(work: Iterable[tuple[Entrant, Scenario, int]]) -> Iterator[Trial]:
+        def run(work: Iterable[tuple[Entrant, Scenario, int]]) -> Iterator[ScoredRun]:
             for trial in pool.map(_trial, work):
                 on_progress(next(done), total)
                 yield trial
@@ -144,27 +144,27 @@ def evaluate_simulated(
 
 
 def evaluate_live(
-    settings: Settings,
+    settings: EvaluationSettings,
     control_socket: Path,
     period_s: float,
     *,
     on_progress: Callable[[int, int], None],
-) -> list[Trial]:
+) -> list[ScoredRun]:
     """One policy after another, so a later one finds the boards as the last one left them."""
     if "foresight" in settings.policies:
         raise PlacerdError("foresight needs the future, which only a simulation has")
     entrants = entrants_for(settings.policies, settings.checkpoints)
-    trials: list[Trial] = []
+    trials: list[ScoredRun] = []
     with LiveCluster(control_socket, period_s=period_s) as cluster, redirect_stdout(sys.stderr):
         objective = cluster.observe().goal.objective
         for entrant in entrants:
             on_progress(len(trials), len(entrants))
             run = play(entrant, cluster, settings.duration_s, seed=0)
-            trials.append(Trial.of(entrant, run, objective, "live", seed=0))
+            trials.append(ScoredRun.of(entrant, run, objective, "live", seed=0))
     return trials
 
 
-def _rounds(settings: Settings) -> Iterator[tuple[Scenario, int]]:
+def _rounds(settings: EvaluationSettings) -> Iterator[tuple[Scenario, int]]:
     traces = list(read_traces(settings.traces).values()) if settings.traces else []
     workloads = _table_workloads(settings.table) if settings.table else []
     for objective, seed in itertools.product(settings.objectives, range(settings.seeds)):
@@ -178,13 +178,13 @@ def _table_workloads(path: Path) -> list[Workload]:
     return [Workload(costs=table.profile(), stage_overhead_ratio=0.0) for table in tables]
 
 
-def _trial(work: tuple[Entrant, Scenario, int]) -> Trial:
+def _trial(work: tuple[Entrant, Scenario, int]) -> ScoredRun:
     entrant, scenario, seed = work
     run = simulate(entrant, scenario, seed)
-    return Trial.of(entrant, run, scenario.goal.objective, scenario.name, seed)
+    return ScoredRun.of(entrant, run, scenario.goal.objective, scenario.name, seed)
 
 
-def _best_tuning(trials: Sequence[Trial], objective: Objective) -> str:
+def _best_tuning(trials: Sequence[ScoredRun], objective: Objective) -> str:
     planned = [t for t in trials if t.label == "planner" and t.objective == objective]
     return max(TUNINGS, key=lambda name: mean_log_merit(t for t in planned if t.tuning == name))
 

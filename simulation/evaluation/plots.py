@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from placerd.core.observation import Objective
-from placerd.simulation.evaluation.scores import Trial, merit_ratio, trials_of
+from placerd.simulation.evaluation.scores import ScoredRun, merit_ratio, trials_of
 from placerd.simulation.simulator.episode import Step
 
 # More lines than this cannot be told apart.
-MOST_LINES = 4
+MAX_LINES = 4
 
 _SERIES: dict[str, Callable[[Step], float | None]] = {
     "frames/s": lambda step: step.outcome.fps,
@@ -23,7 +23,7 @@ _SERIES: dict[str, Callable[[Step], float | None]] = {
 }
 
 
-def draw_plots(folder: Path, trials: Sequence[Trial]) -> list[Path]:
+def draw_plots(folder: Path, trials: Sequence[ScoredRun]) -> list[Path]:
     """For each objective: the policies side by side, and the first run as it unfolded."""
     paths = []
     for objective in dict.fromkeys(trial.objective for trial in trials):
@@ -36,7 +36,7 @@ def draw_plots(folder: Path, trials: Sequence[Trial]) -> list[Path]:
     return paths
 
 
-def _draw_merits(axes: Axes, trials: Sequence[Trial], objective: Objective) -> None:
+def _draw_merits(axes: Axes, trials: Sequence[ScoredRun], objective: Objective) -> None:
     labels = list(dict.fromkeys(trial.label for trial in trials))
     reference = "planner" if "planner" in labels else labels[0]
     theirs = trials_of(trials, reference, objective)
@@ -49,18 +49,18 @@ def _draw_merits(axes: Axes, trials: Sequence[Trial], objective: Objective) -> N
     axes.set_title(_literal(f"{objective}, against {reference}; more is better"))
 
 
-def _draw_first_runs(panels: dict[str, Axes], trials: Sequence[Trial]) -> None:
+def _draw_first_runs(panels: dict[str, Axes], trials: Sequence[ScoredRun]) -> None:
     first = trials[0]
     paired = [t for t in trials if (t.scenario, t.seed) == (first.scenario, first.seed)]
     for name, value_of in _SERIES.items():
-        for trial in paired[:MOST_LINES]:
+        for trial in paired[:MAX_LINES]:
             steps = trial.run.steps
             values = [math.nan if (value := value_of(step)) is None else value for step in steps]
             times_s = [step.time_s for step in steps]
             panels[name].plot(times_s, values, label=_literal(trial.label), linewidth=1)
         panels[name].set_ylabel(name)
     panels["frames/s"].set_title(f"{first.scenario}, seed {first.seed}")
-    panels["frames/s"].legend(ncols=MOST_LINES)
+    panels["frames/s"].legend(ncols=MAX_LINES)
     panels["split"].set_xlabel("seconds")
 
 

@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from placerd.simulation.evaluation.claims import Finding, check_claims
-from placerd.simulation.evaluation.evaluation import Settings
-from placerd.simulation.evaluation.scores import Result, Trial, results_of
+from placerd.simulation.evaluation.evaluation import EvaluationSettings
+from placerd.simulation.evaluation.scores import PolicyResult, ScoredRun, results_of
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ FORMAT_VERSION = 1
 Source = Literal["simulated", "live"]
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class EvaluationReport(Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
     software: str
     source: Source
-    settings: Settings
-    results: list[Result]
+    settings: EvaluationSettings
+    results: list[PolicyResult]
     claims: list[Finding]
 
 
@@ -37,8 +37,10 @@ class Table(Struct, frozen=True):
     rows: list[tuple[str, ...]]
 
 
-def make_report(trials: Sequence[Trial], settings: Settings, source: Source) -> Report:
-    return Report(
+def make_report(
+    trials: Sequence[ScoredRun], settings: EvaluationSettings, source: Source
+) -> EvaluationReport:
+    return EvaluationReport(
         software=importlib.metadata.version("placerd"),
         source=source,
         settings=settings,
@@ -48,7 +50,7 @@ def make_report(trials: Sequence[Trial], settings: Settings, source: Source) -> 
     )
 
 
-def tables(report: Report) -> Iterator[Table]:
+def tables(report: EvaluationReport) -> Iterator[Table]:
     header = ("policy", "fps", "ms", "W", "on target", "s hot", "÷ planner", "departs")
     for objective in dict.fromkeys(result.objective for result in report.results):
         rows = [_result_row(result) for result in report.results if result.objective == objective]
@@ -62,7 +64,7 @@ def tables(report: Report) -> Iterator[Table]:
         yield Table("does the DQN earn its place? (simulated)", columns, rows)
 
 
-def write_report(folder: Path, report: Report, trials: Sequence[Trial]) -> None:
+def write_report(folder: Path, report: EvaluationReport, trials: Sequence[ScoredRun]) -> None:
     document = msgspec.json.format(msgspec.json.encode(report, enc_hook=str))
     (folder / "results.json").write_bytes(document + b"\n")
     with (folder / "steps.csv").open("w", newline="", encoding="utf-8") as file:
@@ -82,7 +84,7 @@ def write_report(folder: Path, report: Report, trials: Sequence[Trial]) -> None:
     (folder / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
-def _result_row(result: Result) -> tuple[str, ...]:
+def _result_row(result: PolicyResult) -> tuple[str, ...]:
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
 
@@ -108,7 +110,7 @@ def _markdown(table: Table) -> str:
     return "\n".join([f"## {table.title}", "", *lines])
 
 
-def _records(trials: Sequence[Trial]) -> Iterator[dict[str, object]]:
+def _records(trials: Sequence[ScoredRun]) -> Iterator[dict[str, object]]:
     for trial in trials:
         for step in trial.run.steps:
             outcome, clocks = step.outcome, step.plan.clocks.items()
@@ -134,7 +136,7 @@ def _records(trials: Sequence[Trial]) -> Iterator[dict[str, object]]:
             yield {name: round(v, 4) if isinstance(v, float) else v for name, v in record.items()}
 
 
-def _plots(folder: Path, trials: Sequence[Trial]) -> list[Path]:
+def _plots(folder: Path, trials: Sequence[ScoredRun]) -> list[Path]:
     try:
         from placerd.simulation.evaluation.plots import draw_plots
     except ModuleNotFoundError as error:

@@ -20,7 +20,7 @@ from placerd.core.planner import Planner
 from placerd.core.tuning import TUNINGS
 from placerd.core.validation import routes_can_run
 from placerd.simulation.simulator.cluster import SimulatedCluster
-from placerd.simulation.simulator.episode import Cluster, Step, run_episode, summarise
+from placerd.simulation.simulator.episode import Step, SteppedCluster, run_episode, summarise
 from placerd.simulation.world import Scenario
 
 STALLED_AFTER_S = 10.0
@@ -37,7 +37,7 @@ class Entrant(Struct, frozen=True, kw_only=True):
     """Leave it one of the two controls: the model stays at home, or the clocks as found."""
 
 
-class Run(Struct, frozen=True):
+class RivalRun(Struct, frozen=True):
     steps: list[Step]
     departure_ratio: float | None = None
     """The share of the decisions that were not the planner's first choice."""
@@ -50,16 +50,16 @@ class _Stalled(BaseException):
 class _Player:
     """Asks a policy for plans as the daemon does, but lets none of its failures pass."""
 
-    def __init__(self, entrant: Entrant, cluster: Cluster, policy: Policy) -> None:
+    def __init__(self, entrant: Entrant, cluster: SteppedCluster, policy: Policy) -> None:
         self._entrant = entrant
         self._cluster = cluster
         self._policy = policy
         self._planner = Planner(TUNINGS[entrant.tuning])
         self._departures: list[bool] = []
 
-    def play(self, duration_s: float) -> Run:
+    def play(self, duration_s: float) -> RivalRun:
         steps = list(run_episode(self._cluster, self._decide, duration_s))
-        return Run(steps, statistics.fmean(self._departures) if self._departures else None)
+        return RivalRun(steps, statistics.fmean(self._departures) if self._departures else None)
 
     def _decide(self, observation: Observation) -> Plan:
         entrant = self._entrant
@@ -77,14 +77,14 @@ class _Player:
         return Plan(plan.routes) if entrant.only == "split" else plan
 
 
-def play(entrant: Entrant, cluster: Cluster, duration_s: float, seed: int) -> Run:
+def play(entrant: Entrant, cluster: SteppedCluster, duration_s: float, seed: int) -> RivalRun:
     """Call it on the main thread, where a signal can interrupt a user's policy that stalls."""
     name = "planner" if entrant.policy == "foresight" else entrant.policy
     policy = load_policy(name, seed=seed, checkpoint=entrant.checkpoint)
     return _Player(entrant, cluster, policy).play(duration_s)
 
 
-def simulate(entrant: Entrant, scenario: Scenario, seed: int) -> Run:
+def simulate(entrant: Entrant, scenario: Scenario, seed: int) -> RivalRun:
     if entrant.policy == "fixed":
         return _best_split_in_hindsight(entrant, scenario, seed)
     return play(entrant, SimulatedCluster(scenario, seed), scenario.duration_s, seed)
@@ -114,14 +114,14 @@ def _blamed_on(policy: str) -> Iterator[None]:
         signal.signal(signal.SIGALRM, previous)
 
 
-def _best_split_in_hindsight(entrant: Entrant, scenario: Scenario, seed: int) -> Run:
+def _best_split_in_hindsight(entrant: Entrant, scenario: Scenario, seed: int) -> RivalRun:
     """Run every split on every peer. The best then runs again, free to change codec and peer."""
 
-    def held(route: Route) -> Run:
+    def held(route: Route) -> RivalRun:
         cluster, plan = SimulatedCluster(scenario, seed), Plan((route,))
-        return Run(list(run_episode(cluster, lambda _: plan, scenario.duration_s)))
+        return RivalRun(list(run_episode(cluster, lambda _: plan, scenario.duration_s)))
 
-    def merit(run: Run) -> float:
+    def merit(run: RivalRun) -> float:
         return summarise(run.steps).merit(scenario.goal.objective)
 
     best = max(map(held, _single_cuts(SimulatedCluster(scenario, seed))), key=merit)

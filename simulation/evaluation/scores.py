@@ -8,16 +8,16 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from placerd.core.observation import Objective
-from placerd.simulation.evaluation.rivals import Entrant, Run
-from placerd.simulation.simulator.episode import Summary, summarise
+from placerd.simulation.evaluation.rivals import Entrant, RivalRun
+from placerd.simulation.simulator.episode import EpisodeSummary, summarise
 
 # Student's t for a 95% interval, by degrees of freedom. Beyond the table its last entry errs wide.
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 # Stands in for the merit of a run that delivered nothing, which has no logarithm.
-_LEAST_MERIT = 1e-9
+_MIN_MERIT = 1e-9
 
 
-class Trial(Struct, frozen=True, kw_only=True):
+class ScoredRun(Struct, frozen=True, kw_only=True):
     """One policy's run of one scenario."""
 
     label: str
@@ -25,13 +25,13 @@ class Trial(Struct, frozen=True, kw_only=True):
     objective: Objective
     scenario: str
     seed: int
-    summary: Summary
-    run: Run
+    summary: EpisodeSummary
+    run: RivalRun
 
     @classmethod
     def of(
-        cls, entrant: Entrant, run: Run, objective: Objective, scenario: str, seed: int
-    ) -> "Trial":
+        cls, entrant: Entrant, run: RivalRun, objective: Objective, scenario: str, seed: int
+    ) -> "ScoredRun":
         return cls(
             label=entrant.label,
             tuning=entrant.tuning,
@@ -44,7 +44,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
     @property
     def log_merit(self) -> float:
-        return math.log(max(self.summary.merit(self.objective), _LEAST_MERIT))
+        return math.log(max(self.summary.merit(self.objective), _MIN_MERIT))
 
 
 class Estimate(Struct, frozen=True):
@@ -68,7 +68,7 @@ class Estimate(Struct, frozen=True):
         return f"{self.mean:.3f}{margin}"
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class PolicyResult(Struct, frozen=True, kw_only=True):
     """One policy's means for one objective, over every scenario and seed."""
 
     policy: str
@@ -87,15 +87,15 @@ class Result(Struct, frozen=True, kw_only=True):
     """Of the planner that it ran with."""
 
 
-def mean_log_merit(trials: Iterable[Trial]) -> float:
+def mean_log_merit(trials: Iterable[ScoredRun]) -> float:
     return _mean(trial.log_merit for trial in trials) or 0.0
 
 
-def trials_of(trials: Iterable[Trial], label: str, objective: Objective) -> list[Trial]:
+def trials_of(trials: Iterable[ScoredRun], label: str, objective: Objective) -> list[ScoredRun]:
     return [trial for trial in trials if (trial.label, trial.objective) == (label, objective)]
 
 
-def merit_ratio(ours: Sequence[Trial], theirs: Sequence[Trial]) -> Estimate:
+def merit_ratio(ours: Sequence[ScoredRun], theirs: Sequence[ScoredRun]) -> Estimate:
     """Each seed's geometric mean over the scenarios, so that a fast model counts no more."""
     rivals = {(trial.scenario, trial.seed): trial for trial in theirs}
     by_seed = defaultdict(list)
@@ -104,11 +104,11 @@ def merit_ratio(ours: Sequence[Trial], theirs: Sequence[Trial]) -> Estimate:
     return Estimate.of([math.exp(statistics.fmean(logs)) for logs in by_seed.values()])
 
 
-def met_ratio(trials: Iterable[Trial]) -> float | None:
+def met_ratio(trials: Iterable[ScoredRun]) -> float | None:
     return _mean(trial.summary.target_met_ratio for trial in trials)
 
 
-def results_of(trials: Sequence[Trial]) -> list[Result]:
+def results_of(trials: Sequence[ScoredRun]) -> list[PolicyResult]:
     labels = dict.fromkeys(trial.label for trial in trials)
     return [
         _result(trials_of(trials, label, objective), trials_of(trials, "planner", objective))
@@ -117,9 +117,9 @@ def results_of(trials: Sequence[Trial]) -> list[Result]:
     ]
 
 
-def _result(trials: Sequence[Trial], planned: Sequence[Trial]) -> Result:
+def _result(trials: Sequence[ScoredRun], planned: Sequence[ScoredRun]) -> PolicyResult:
     summaries = [trial.summary for trial in trials]
-    return Result(
+    return PolicyResult(
         policy=trials[0].label,
         objective=trials[0].objective,
         fps=statistics.fmean(summary.fps for summary in summaries),

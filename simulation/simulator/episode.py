@@ -13,7 +13,7 @@ from placerd.core.plan import Plan
 from placerd.simulation.simulator.cluster import Outcome
 
 
-class Cluster(Protocol):
+class SteppedCluster(Protocol):
     """A simulated cluster, or a running one."""
 
     def observe(self) -> Observation: ...
@@ -31,7 +31,7 @@ class Step(Struct, frozen=True, kw_only=True):
     reward: RewardTerms
 
 
-class Summary(Struct, frozen=True, kw_only=True):
+class EpisodeSummary(Struct, frozen=True, kw_only=True):
     fps: float
     latency_ms: float | None
     """The mean over the frames delivered."""
@@ -55,7 +55,7 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 
 def run_episode(
-    cluster: Cluster, decide: Callable[[Observation], Plan], duration_s: float
+    cluster: SteppedCluster, decide: Callable[[Observation], Plan], duration_s: float
 ) -> Iterator[Step]:
     observation = cluster.observe()
     started_s = observation.time_s
@@ -73,7 +73,7 @@ def run_episode(
         )
 
 
-def summarise(steps: Sequence[Step]) -> Summary:
+def summarise(steps: Sequence[Step]) -> EpisodeSummary:
     outcomes = [step.outcome for step in steps]
     seconds = [step.duration_s for step in steps]
     frames = [step.outcome.fps * step.duration_s for step in steps]
@@ -83,7 +83,7 @@ def summarise(steps: Sequence[Step]) -> Summary:
     )
     latencies_ms = [outcome.latency_ms or 0.0 for outcome in outcomes]
     met = [outcome.target_met for outcome in outcomes if outcome.target_met is not None]
-    return Summary(
+    return EpisodeSummary(
         fps=sum(frames) / sum(seconds),
         latency_ms=statistics.fmean(latencies_ms, frames) if any(frames) else None,
         watts=statistics.fmean([outcome.power_w for outcome in outcomes], seconds),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from placerd.agents.checkpoint import Checkpoint, CheckpointError, write_checkpoint
 from placerd.agents.classic import PlannerPolicy, RandomPolicy
 from placerd.agents.dqn import DqnPolicy
-from placerd.agents.network import LARGEST_CORRECTION
+from placerd.agents.network import MAX_CORRECTION
 from placerd.core.planner import Planner
 from placerd.simulation.held_out import evaluation_scenarios
 from placerd.simulation.simulator.cluster import SimulatedCluster
@@ -66,7 +66,7 @@ def test_wild_weights_change_the_choice_but_never_to_a_much_worse_plan(tmp_path)
         chosen.append(planner.assess(DqnPolicy(tmp_path / "wild").decide(observation, planner)))
 
     lowest_score = min(candidate.score for candidate in chosen)
-    assert worst.score < (1 - 1.1 * LARGEST_CORRECTION) * best.score < lowest_score < best.score
+    assert worst.score < (1 - 1.1 * MAX_CORRECTION) * best.score < lowest_score < best.score
 
 
 def test_a_damaged_checkpoint_is_an_error_unless_a_daemon_must_go_on(tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from placerd.agents.normaliser import LARGEST_INPUT, Normaliser
+from placerd.agents.normaliser import MAX_INPUT, Normaliser
 
 
 def test_batches_of_any_size_give_the_statistics_of_all_their_rows():
@@ -17,4 +17,4 @@ def test_batches_of_any_size_give_the_statistics_of_all_their_rows():
 def test_a_feature_that_never_moved_stays_bounded_when_it_does():
     normaliser = Normaliser.empty(1).including(np.zeros((10, 1), np.float32))
 
-    assert normaliser(np.array([[0], [1]], np.float32)).tolist() == [[0], [LARGEST_INPUT]]
+    assert normaliser(np.array([[0], [1]], np.float32)).tolist() == [[0], [MAX_INPUT]]

@@ -13,7 +13,7 @@ import pytest
 from placerd.core.signing import Signer
 from placerd.daemon.commands.commands import parse_command
 from placerd.daemon.commands.gate import SignedCommand
-from placerd.daemon.mqtt.protocol import Announcement, Offer, Topics
+from placerd.daemon.mqtt.protocol import Announcement, LeaseOffer, Topics
 from placerd.pipeline.link.tls import make_context
 from placerd.pipeline.protocol import codecs, wire_arrays
 from placerd.pipeline.protocol.link_messages import LinkMessage
@@ -22,7 +22,7 @@ from placerd.pipeline.worker import callers
 from tests.compat.samples import FIXTURES, KEY, arrays, losses
 
 SIGNED = json.loads((FIXTURES / "mqtt/signed.json").read_text())
-SIGNED_TYPES = {"announce": Announcement, "plan": Offer, "command": SignedCommand}
+SIGNED_TYPES = {"announce": Announcement, "plan": LeaseOffer, "command": SignedCommand}
 CODECS = ("raw", "zstd", "float16", "float16_zstd", "int8", "int8_zstd")
 SMALL_TENSORS = {
     "scores": np.array([[0, 0.25, 0.5], [0.75, 1, 1.25]], np.float32),

@@ -1,7 +1,7 @@
 """Made-up recordings of the demo, for testing what is drawn and counted from them."""
 
 from placerd.core.plan import Route
-from placerd.daemon.status.status import ModelStatus, PlanStatus
+from placerd.daemon.status.status import ModelSummary, PlanStatus
 from placerd.demo.record import Moment, Record
 from placerd.demo.story import Story
 from tests.support.statuses import head_status, peer_status
@@ -18,7 +18,7 @@ def moment(elapsed_s, *, split=5, peer_mhz=1500, peer=None, ceiling_mhz=None, **
         predicted=None,
     )
     peers = (peer_status(node="peer", bandwidth_mbps=97.0, **peer or {}),)
-    model = ModelStatus(name="model", id="0", blocks=BLOCKS)
+    model = ModelSummary(name="model", id="0", blocks=BLOCKS)
     fields = {"node": "head", "model": model, "peers": peers, "plan": plan, "problems": ()}
     return Moment(
         elapsed_s=elapsed_s,

@@ -8,7 +8,7 @@ from placerd.core.problem import Problem
 from placerd.daemon.status.status import (
     DomainStatus,
     FrameStatus,
-    ModelStatus,
+    ModelSummary,
     PeerStatus,
     PlanStatus,
     Status,
@@ -72,7 +72,7 @@ def head_status(**changes):
         overrides={},
         broker_connected=True,
         worker_pid=4321,
-        model=ModelStatus(name="resnet18.onnx", id="ab12", blocks=14),
+        model=ModelSummary(name="resnet18.onnx", id="ab12", blocks=14),
         frames=FrameStatus(fps=12.1, latency_ms=150, delivered=90, dropped=3, computed_here=90),
         peers=(peer_status(),),
         plan=plan_status(Route.cut("porch", "shed", 6, 14, "zstd")),

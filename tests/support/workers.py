@@ -15,9 +15,9 @@ from placerd.pipeline import Client
 from placerd.pipeline.protocol.messages import (
     Orders,
     Profiled,
-    Report,
     Service,
     WorkerEvent,
+    WorkerReport,
     WorkerSettings,
 )
 from placerd.support.addresses import Address
@@ -33,7 +33,7 @@ class WorkerRig:
     def __init__(self, name, folder, *, model=None, key=KEY, listener=None, **settings):
         self.name = name
         self.events = []
-        self.report = Report()
+        self.report = WorkerReport()
         self.profile = None
         self.orders = Orders()
         self.exits = []
@@ -63,13 +63,13 @@ class WorkerRig:
 
     def _note(self, event):
         self.events.append(event)
-        if isinstance(event, Report):
+        if isinstance(event, WorkerReport):
             self.report = event
         elif isinstance(event, Profiled):
             self.profile = event.profile
 
     def _note_exit(self, status):
-        self.report = Report()
+        self.report = WorkerReport()
         self.exits.append(status)
 
     def order(self, **changes):
@@ -80,7 +80,7 @@ class WorkerRig:
         return Client(self.socket_path, **options)
 
     def reports(self, since=0):
-        return [event for event in self.events[since:] if isinstance(event, Report)]
+        return [event for event in self.events[since:] if isinstance(event, WorkerReport)]
 
     def traffic(self, since=0):
         return sum((report.traffic for report in self.reports(since)), Traffic())

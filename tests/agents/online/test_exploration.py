@@ -7,8 +7,8 @@ import pytest
 from placerd.agents.features import FeatureReader
 from placerd.agents.online.exploration import (
     ALLOWANCE_PER_STEP,
-    LARGEST_LOSS,
-    LARGEST_SAVINGS,
+    MAX_LOSS,
+    MAX_SAVINGS,
     TRY_STEPS,
     Explorer,
 )
@@ -39,7 +39,7 @@ def test_it_tries_only_candidates_that_look_nearly_as_good_and_keeps_each_up():
     tries = [len(list(steps)) for action, steps in itertools.groupby(actions) if action]
 
     assert len(set(actions)) > 2
-    assert situation.rows[:, 0].min() < -LARGEST_LOSS <= situation.rows[actions, 0].min()
+    assert situation.rows[:, 0].min() < -MAX_LOSS <= situation.rows[actions, 0].min()
     assert set(tries[:-1]) == {TRY_STEPS}
 
 
@@ -49,7 +49,7 @@ def test_tries_keep_to_the_budget_however_badly_they_turn_out(true_loss):
 
     lost = true_loss * np.count_nonzero(actions)
 
-    assert 0 < lost <= STEPS * ALLOWANCE_PER_STEP + 2 * LARGEST_SAVINGS + true_loss
+    assert 0 < lost <= STEPS * ALLOWANCE_PER_STEP + 2 * MAX_SAVINGS + true_loss
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from placerd.agents.checkpoint import SHIPPED_WEIGHTS, Checkpoint, encode, read_checkpoint
 from placerd.agents.classic import PlannerPolicy
-from placerd.agents.features import Clocking, Merits, Placement
-from placerd.agents.online.online import SHORTEST_WAIT_STEPS, OnlinePolicy
-from placerd.agents.online.trial import FEWEST_ROUNDS, TURN_STEPS
-from placerd.agents.training.lessons import Proposal
+from placerd.agents.features import Clocking, Merits, PlacementFeatures
+from placerd.agents.online.online import MIN_WAIT_STEPS, OnlinePolicy
+from placerd.agents.online.trial import MIN_ROUNDS, TURN_STEPS
+from placerd.agents.training.lessons import ProposedWeights
 from placerd.agents.training.trainer import LessonTaker
 from placerd.core.planner import Planner
 from placerd.simulation.held_out import unmodelled_scenarios
@@ -17,8 +17,10 @@ from placerd.simulation.models import measured_workload
 from placerd.simulation.simulator.cluster import SimulatedCluster
 from placerd.simulation.simulator.episode import run_episode, summarise
 
-HEAD_AT_TOP = len(Merits._fields) + len(Placement._fields) + Clocking._fields.index("at_top")
-SHORTEST_TRIAL_STEPS = 2 * TURN_STEPS * FEWEST_ROUNDS
+HEAD_AT_TOP = (
+    len(Merits._fields) + len(PlacementFeatures._fields) + Clocking._fields.index("at_top")
+)
+MIN_TRIAL_STEPS = 2 * TURN_STEPS * MIN_ROUNDS
 
 
 class Service:
@@ -53,7 +55,7 @@ class Stubborn:
         self.lessons.append(lesson)
 
     def collect(self):
-        return Proposal(checkpoint=self.proposal, loss=0.5)
+        return ProposedWeights(checkpoint=self.proposal, loss=0.5)
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ def test_weights_that_do_worse_never_take_over(untrained):
     learner = Stubborn()
     policy = OnlinePolicy(untrained, learner, np.random.default_rng(0))
 
-    Service(sagging=False).fps(policy, 3 * SHORTEST_WAIT_STEPS)
+    Service(sagging=False).fps(policy, 3 * MIN_WAIT_STEPS)
 
     assert policy.champion is untrained
     assert [lesson.checkpoint for lesson in learner.lessons] == [encode(untrained)] * 2
@@ -85,12 +87,12 @@ def test_weights_that_won_by_passing_luck_are_rolled_back(untrained):
     learner = Stubborn()
     policy = OnlinePolicy(untrained, learner, np.random.default_rng(0))
     sagging = Service(sagging=True)
-    for _ in range(3 * SHORTEST_WAIT_STEPS):
+    for _ in range(3 * MIN_WAIT_STEPS):
         if policy.champion is untrained:
             sagging.fps(policy, 1)
     assert encode(policy.champion) == learner.proposal
     assert policy.proven is untrained
 
-    Service(sagging=False).fps(policy, 2 * SHORTEST_TRIAL_STEPS)
+    Service(sagging=False).fps(policy, 2 * MIN_TRIAL_STEPS)
 
     assert policy.champion is untrained

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from placerd.controllers.clocks.cpufreq import Limits, Policy
+from placerd.controllers.clocks.cpufreq import CpufreqPolicy, Limits
 from placerd.controllers.clocks.limits import SavedLimits, restore
 from placerd.core.board import ClockRequest
 from placerd.core.errors import PlacerdError
@@ -32,7 +32,7 @@ def rock(tmp_path):
 
 
 def await_big(root, limits):
-    wait_for(lambda: Policy(root, "policy4").limits() == Limits(*limits), timeout_s=10)
+    wait_for(lambda: CpufreqPolicy(root, "policy4").limits() == Limits(*limits), timeout_s=10)
 
 
 def busy_at(frequency_khz):
@@ -105,12 +105,12 @@ def test_an_owners_cap_below_the_kernels_cooling_is_kept(tmp_path, mount):
     tree = make_board("jetson-orin-nano", tmp_path / "tree")
     put(tree, BIG_COOLING, 1)
     with mount(tree) as root:
-        assert Policy(root, "policy4").lasting_limits() == Limits(729_600, 1_344_000)
+        assert CpufreqPolicy(root, "policy4").lasting_limits() == Limits(729_600, 1_344_000)
 
 
 def test_a_floor_hidden_by_cooling_does_not_block_a_write(rock, mount):
     with mount(rock) as root:
-        policy = Policy(root, "policy4")
+        policy = CpufreqPolicy(root, "policy4")
         policy.write(Limits(2_400_000, 2_400_000))
         put(rock, BIG_COOLING, 12)
         policy.write(Limits(408_000, 1_200_000))

@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from placerd.agents.checkpoint import SHIPPED_WEIGHTS, Checkpoint, encode
-from placerd.agents.online.online import SHORTEST_WAIT_STEPS
+from placerd.agents.online.online import MIN_WAIT_STEPS
 from placerd.agents.online.trial import Trial
 from placerd.core.board import Verdict
 from placerd.core.errors import PlacerdError
@@ -69,7 +69,7 @@ def head(tmp_path):
 
 def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_policy(head):
     assert learner_process() is None
-    head.run(SHORTEST_WAIT_STEPS + 5)
+    head.run(MIN_WAIT_STEPS + 5)
     learner = wait_for(learner_process)
     wait_for(lambda: learner.nice() == 19)
 
@@ -84,7 +84,7 @@ def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_poli
 
 @pytest.mark.timeout(600)
 def test_a_head_at_its_limit_learns_on_a_ration_of_cpu_time(head):
-    head.run(SHORTEST_WAIT_STEPS + 5)
+    head.run(MIN_WAIT_STEPS + 5)
     learner = wait_for(learner_process)
     wait_for(lambda: learner.nice() == 19)
     with contextlib.suppress(psutil.AccessDenied):
@@ -105,7 +105,7 @@ def test_a_head_at_its_limit_learns_on_a_ration_of_cpu_time(head):
 
 @pytest.mark.timeout(600)
 def test_a_killed_learner_is_reported_restarted_and_finishes_its_lesson(head):
-    head.run(SHORTEST_WAIT_STEPS + 5)
+    head.run(MIN_WAIT_STEPS + 5)
     killed = wait_for(learner_process)
     killed.kill()
     wait_for(lambda: head.codes == ["learner_failed"])
@@ -187,7 +187,7 @@ def test_without_torch_it_says_so_and_still_decides(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _name: None)
     head = Head(tmp_path)
 
-    head.run(SHORTEST_WAIT_STEPS + 5)
+    head.run(MIN_WAIT_STEPS + 5)
 
     assert head.codes == ["no_torch"]
     assert learner_process() is None

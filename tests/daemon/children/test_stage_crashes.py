@@ -1,7 +1,13 @@
 import pytest
 
-from placerd.daemon.children.stage_crashes import BAN_S, PROBATION_S, STRIKE_LIFE_S, STRIKES, Blame
-from placerd.pipeline.protocol.messages import ModelStatus, Report, Trying
+from placerd.daemon.children.stage_crashes import (
+    BAN_S,
+    PROBATION_S,
+    STRIKE_LIFE_S,
+    STRIKES,
+    StageCrashes,
+)
+from placerd.pipeline.protocol.messages import ModelStatus, Trying, WorkerReport
 
 STAGE, OTHER = Trying("model", (2, 5)), Trying("model", (0, 5))
 BANNED = {"model": (STAGE.span,)}
@@ -10,17 +16,17 @@ LATER_S = PROBATION_S + 1
 
 def report(ready, *, computed=0, queued=0):
     served = ModelStatus(model_id="model", ready_spans=(ready.span,))
-    return Report(served=served, stage_frames=computed, queue_depths={"serving": queued})
+    return WorkerReport(served=served, stage_frames=computed, queue_depths={"serving": queued})
 
 
 def test_a_stage_that_keeps_killing_the_worker_is_banned_for_a_while():
-    blame = Blame()
+    crashes = StageCrashes()
     for _ in range(STRIKES):
-        assert not blame.banned(0)
-        blame.note_trying(STAGE, 0)
-        blame.note_death(0)
-    assert blame.banned(1) == BANNED
-    assert not blame.banned(BAN_S + 1)
+        assert not crashes.banned(0)
+        crashes.note_trying(STAGE, 0)
+        crashes.note_death(0)
+    assert crashes.banned(1) == BANNED
+    assert not crashes.banned(BAN_S + 1)
 
 
 @pytest.mark.parametrize(
@@ -33,28 +39,28 @@ def test_a_stage_that_keeps_killing_the_worker_is_banned_for_a_while():
     ],
 )
 def test_a_late_death_is_blamed_only_on_a_stage_that_is_still_on_trial(last_report, banned):
-    blame = Blame()
+    crashes = StageCrashes()
     for now_s in range(0, 100, 10):
-        blame.note_trying(STAGE, now_s)
-        blame.note_report(last_report, now_s + LATER_S)
-        blame.note_death(now_s + 5)
-    assert blame.banned(100) == banned
+        crashes.note_trying(STAGE, now_s)
+        crashes.note_report(last_report, now_s + LATER_S)
+        crashes.note_death(now_s + 5)
+    assert crashes.banned(100) == banned
 
 
 def test_a_build_is_blamed_rather_than_a_first_frame_beside_it():
-    blame = Blame()
+    crashes = StageCrashes()
     for _ in range(STRIKES):
-        blame.note_report(report(OTHER), 0)
-        blame.note_trying(STAGE, 0)
-        blame.note_trying(OTHER, 0)
-        blame.note_death(0)
-    assert blame.banned(1) == BANNED
+        crashes.note_report(report(OTHER), 0)
+        crashes.note_trying(STAGE, 0)
+        crashes.note_trying(OTHER, 0)
+        crashes.note_death(0)
+    assert crashes.banned(1) == BANNED
 
 
 def test_deaths_far_apart_do_not_add_up():
-    blame = Blame()
+    crashes = StageCrashes()
     for number in range(2 * STRIKES):
         now_s = number * (STRIKE_LIFE_S + 1)
-        blame.note_trying(STAGE, now_s)
-        blame.note_death(now_s)
-        assert not blame.banned(now_s)
+        crashes.note_trying(STAGE, now_s)
+        crashes.note_death(now_s)
+        assert not crashes.banned(now_s)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from placerd.daemon.cluster.lease import Lease
-from placerd.daemon.mqtt.protocol import LEASE_S, Offer, Stamp, Stamper, Terms
+from placerd.daemon.mqtt.protocol import LEASE_S, LeaseOffer, Stamp, Stamper, Terms
 from placerd.pipeline.protocol.messages import Service
 
 
@@ -14,7 +14,7 @@ def stamper():
 
 def offer(answers, *, head="a", number=1, release=False):
     terms = Terms(service=Service(head=head, model_id="m", spans=((0, number),)))
-    return Offer(
+    return LeaseOffer(
         head=head, stamp=Stamp(head, number), answers=answers, terms=None if release else terms
     )
 

@@ -1,15 +1,15 @@
 import pytest
 
-from placerd.daemon.cluster.peer_failures import FORGET_AFTER_S, PATIENCE_S, Setbacks
+from placerd.daemon.cluster.peer_failures import FORGET_AFTER_S, PATIENCE_S, PeerFailures
 
 LATE_S = PATIENCE_S + 1
 
 
 def failing_until(now_s):
-    setbacks = Setbacks()
+    failures = PeerFailures()
     for moment_s in (0, now_s):
-        setbacks.note(moment_s, {"p": "run"}, failing={"p"}, working=())
-    return setbacks
+        failures.note(moment_s, {"p": "run"}, failing={"p"}, working=())
+    return failures
 
 
 def test_a_short_failure_is_overlooked():
@@ -17,9 +17,9 @@ def test_a_short_failure_is_overlooked():
 
 
 def test_a_long_failure_is_remembered_after_the_lease():
-    setbacks = failing_until(LATE_S)
-    setbacks.note(2 * LATE_S, {"p": "run"}, failing=(), working=())
-    assert setbacks.unusable == ("p",)
+    failures = failing_until(LATE_S)
+    failures.note(2 * LATE_S, {"p": "run"}, failing=(), working=())
+    assert failures.unusable == ("p",)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,6 @@ def test_a_long_failure_is_remembered_after_the_lease():
     [(LATE_S, "run", {"p"}), (LATE_S, "next run", ()), (LATE_S + FORGET_AFTER_S, "run", ())],
 )
 def test_success_a_restart_or_time_clears_the_record(now_s, nonce, working):
-    setbacks = failing_until(LATE_S)
-    setbacks.note(now_s, {"p": nonce}, failing=(), working=working)
-    assert setbacks.unusable == ()
+    failures = failing_until(LATE_S)
+    failures.note(now_s, {"p": nonce}, failing=(), working=working)
+    assert failures.unusable == ()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from placerd.core.signing import Signer
 from placerd.daemon.commands.commands import COMMANDS, Pause, Reply, SetPin
 from placerd.daemon.commands.gate import COMMAND_BURST, CommandGate, SignedCommand
-from placerd.daemon.mqtt.broker import Message
+from placerd.daemon.mqtt.broker import MqttMessage
 from placerd.daemon.mqtt.protocol import LEASE_S, Stamper
 
 TOPIC = "placerd/default/a/command"
@@ -33,7 +33,7 @@ class Gate:
 
     def send(self, payload, now_s=0, *, replayed=False):
         payload = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
-        self._gate.receive(Message(TOPIC, payload, replayed), now_s)
+        self._gate.receive(MqttMessage(TOPIC, payload, replayed), now_s)
 
     def signed_pause(self, signer=SIGNER):
         command = msgspec.Raw(b'{"id": "7", "command": "pause"}')

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from placerd.core.signing import MessageError, Signer
-from placerd.daemon.mqtt.protocol import Announcement, Offer, Stamp, Terms
+from placerd.daemon.mqtt.protocol import Announcement, LeaseOffer, Stamp, Terms
 from placerd.daemon.status.parts import board_fields
 from placerd.pipeline.protocol.messages import Service
 from tests.support.announcements import announcement
@@ -16,7 +16,7 @@ from tests.support.announcements import announcement
 SIGNER = Signer(b"k" * 32)
 MESSAGES = (
     announcement("n", serving="head", appetite="idle", allowed_peers=("b",)),
-    Offer(
+    LeaseOffer(
         head="a",
         stamp=Stamp("x", 1),
         answers=Stamp("y", 2),

@@ -5,7 +5,7 @@ from placerd.core.board import Verdict
 from placerd.core.planner import Planner
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config, ControlConfig
-from placerd.daemon.planning.head import Head
+from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.planning.policy_slot import PolicySlot
 from placerd.daemon.status.parts import plan_fields
 from tests.support.observations import make_links, make_node, make_profile
@@ -19,7 +19,7 @@ HOT = make_node(ready_spans=EVERY_SPAN, verdict=Verdict(shedding=True, reason="h
 
 @pytest.fixture
 def head():
-    return Head("a", PolicySlot(CONFIG))
+    return HeadPlanner("a", PolicySlot(CONFIG))
 
 
 @pytest.mark.parametrize("paused", [False, True])

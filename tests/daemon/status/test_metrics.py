@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Route
 from placerd.daemon.status.metrics import MAX_CONNECTIONS, MetricsServer
-from placerd.daemon.status.status import ModelStatus, Totals
+from placerd.daemon.status.status import ModelSummary, Totals
 from placerd.support.addresses import Address
 from tests.support.scrape import get, samples
 from tests.support.statuses import bare_status, busy_totals, head_status, plan_status
@@ -83,7 +83,7 @@ def test_routes_that_differ_only_in_a_codec_are_one_series(node):
 
 def test_a_models_name_stays_inside_its_label(node):
     name = 'a"} 1\nforged 1\n\\'
-    node.status = head_status(model=ModelStatus(name=name, id=None, blocks=None))
+    node.status = head_status(model=ModelSummary(name=name, id=None, blocks=None))
     assert [series for series in node.scrape() if "forged" in series] == [
         f"placerd_info{{cluster=default,model={name},node=porch,role=head,version=1.2.3}}"
     ]

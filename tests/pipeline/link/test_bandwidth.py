@@ -8,7 +8,7 @@ from placerd.core.plan import Route
 from placerd.demo.rig.relay import BYTES_PER_S_PER_MBPS, Relay
 from placerd.pipeline import Client
 from placerd.pipeline.link import bandwidth
-from placerd.pipeline.link.bandwidth import Arrivals, Estimate, Meter
+from placerd.pipeline.link.bandwidth import Arrivals, BandwidthEstimate, BandwidthMeter
 from placerd.support.addresses import Address
 from tests.support.load import Load
 from tests.support.models import random_frame, tiny_cnn
@@ -23,7 +23,7 @@ class Path:
     """Plays messages to a meter, packet by packet, on a clock of its own."""
 
     def __init__(self):
-        self.meter, self.now_s, self._total_bytes = Meter(), 0.0, 0
+        self.meter, self.now_s, self._total_bytes = BandwidthMeter(), 0.0, 0
 
     def carry(self, size_bytes, rate, *, burst_bytes=0, read_late_s=0.0):
         for sent in range(PACKET_BYTES, size_bytes + 1, PACKET_BYTES):
@@ -67,7 +67,7 @@ def test_one_stalled_message_among_many_quick_ones_is_not_the_link():
 
 
 def test_time_that_data_lay_unread_is_not_the_links():
-    meter = Meter()
+    meter = BandwidthMeter()
     reads = [(0.0, 1_000, 0.0), (0.01, 11_000, 0.0), (0.51, 61_000, 0.45)]
     for now_s, total_bytes, quiet_s in reads:
         meter.note(now_s, Arrivals(total_bytes, quiet_s), completed=0, mid_message=True)
@@ -93,7 +93,7 @@ def test_the_meter_says_nothing_about_small_messages_or_old_ones():
 
 def idle_link(rate_at, duration_s):
     """Probe a path for a while. Gives the time, bytes sent and estimate of each quarter second."""
-    estimate, path = Estimate(), Path()
+    estimate, path = BandwidthEstimate(), Path()
     while path.now_s < duration_s:
         path.now_s += 0.25
         sent_bytes = 0
@@ -118,7 +118,7 @@ def test_probes_see_a_recovery_within_ten_seconds():
 
 
 def test_a_link_that_carries_measured_traffic_is_not_probed():
-    estimate = Estimate()
+    estimate = BandwidthEstimate()
     for now_s in range(60):
         estimate.update(now_s, 1e6)
         assert not estimate.start_probe(now_s + 0.5)

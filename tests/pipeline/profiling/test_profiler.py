@@ -9,8 +9,7 @@ from placerd.core.plan import CODECS_BY_PRECISION
 from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.pictures import PICTURE
-from placerd.pipeline.profiling import cache as profiler_cache
-from placerd.pipeline.profiling import profiler
+from placerd.pipeline.profiling import cache, profiler
 from placerd.pipeline.profiling.profiler import profile_model, remeasure_transfers, time_sample
 from tests.support import models, resnet
 from tests.support.models import Builder, floats, open_graph
@@ -166,7 +165,7 @@ def test_an_unusable_cached_profile_is_replaced(graph, tmp_path, spoil):
 
 
 def test_the_cache_is_bounded_and_may_be_unwritable(graph, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(profiler_cache, "MAX_PROFILES", 2)
+    monkeypatch.setattr(cache, "MAX_PROFILES", 2)
     for threads in (1, 2, 3):
         profile_model(graph, threads=threads, cache_dir=tmp_path / "cache")
     assert len(list((tmp_path / "cache").iterdir())) == 2

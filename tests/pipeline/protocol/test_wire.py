@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as st_numpy
 
 from placerd.core.plan import Stage
 from placerd.pipeline.protocol import wire, wire_arrays
-from placerd.pipeline.protocol.link_messages import Hello, LinkMessage, Trail, Work
+from placerd.pipeline.protocol.link_messages import FrameTimings, Hello, LinkMessage, Work
 from placerd.pipeline.protocol.wire import Inbox, Outbox, WireError
 
 
@@ -149,7 +149,9 @@ def test_any_layout_gives_views_of_the_body_or_a_wire_error(layout, body_bytes):
         assert not any(array.dtype.hasobject for array in tensors.values())
 
 
-WORK = Work(7, "head", "0" * 64, (Stage("head", 0, 1), Stage("peer", 1, 4, "zstd")), 1, Trail())
+WORK = Work(
+    7, "head", "0" * 64, (Stage("head", 0, 1), Stage("peer", 1, 4, "zstd")), 1, FrameTimings()
+)
 
 
 @given(st.data())

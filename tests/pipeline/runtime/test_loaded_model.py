@@ -5,14 +5,14 @@ import pytest
 
 from placerd.core.plan import Route, Stage
 from placerd.pipeline.engines import stages
-from placerd.pipeline.link.peer_links import Network
+from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.profiling.profiler import profile_model
-from placerd.pipeline.protocol.link_messages import Trail
+from placerd.pipeline.protocol.link_messages import FrameTimings
 from placerd.pipeline.protocol.messages import Orders, Preprocessing, WorkerSettings
-from placerd.pipeline.runtime import loaded_model as engine
-from placerd.pipeline.runtime.context import Workshop
-from placerd.pipeline.runtime.frame_tensors import Cargo
-from placerd.pipeline.runtime.loaded_model import Engine
+from placerd.pipeline.runtime import loaded_model
+from placerd.pipeline.runtime.context import WorkerContext
+from placerd.pipeline.runtime.frame_tensors import FrameTensors
+from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.worker import router
 from tests.support.models import random_frame, tiny_cnn
 
@@ -21,11 +21,11 @@ OLD, NEW, WHOLE = (0, 3), (1, 4), (0, 4)
 
 def make_engine(folder: Path, orders, **options):
     settings = WorkerSettings(node="node", state_dir=str(folder), threads=1, **options)
-    network = Network(settings, on_change=print, on_payload=print)
-    shop = Workshop(settings, network, emit=lambda _event: None, report_soon=lambda: None)
-    graph = shop.store.open(shop.store.add(tiny_cnn(folder / "tiny.onnx")))
-    shop.orders = orders(graph)
-    return Engine(graph, Preprocessing(), shop)
+    links = PeerLinks(settings, on_change=print, on_payload=print)
+    context = WorkerContext(settings, links, emit=lambda _event: None, report_soon=lambda: None)
+    graph = context.store.open(context.store.add(tiny_cnn(folder / "tiny.onnx")))
+    context.orders = orders(graph)
+    return LoadedModel(graph, Preprocessing(), context)
 
 
 async def ready_after_wanting(made, *spans):
@@ -41,7 +41,7 @@ def test_an_old_stage_gives_way_to_a_new_one_only_if_memory_is_short(
     async def scenario():
         made = make_engine(tmp_path, lambda _graph: Orders())
         total_bytes = stages_that_fit * made.graph.memory_bytes(WHOLE)
-        for module in (engine, stages):
+        for module in (loaded_model, stages):
             monkeypatch.setattr(
                 module, "available_bytes", lambda: total_bytes - made.status.session_bytes
             )
@@ -58,7 +58,7 @@ def test_a_queued_frame_does_not_rebuild_a_stage_that_was_dropped_to_make_room(t
         await ready_after_wanting(made, OLD)
         step = made.reserve(Stage("node", *OLD))
         assert await ready_after_wanting(made, NEW) == {NEW}
-        assert step(Cargo(random_frame(0), Trail())).tensors
+        assert step(FrameTensors(random_frame(0), FrameTimings())).tensors
         assert made.status.ready_spans == (NEW,)
 
     asyncio.run(scenario())
@@ -70,11 +70,11 @@ def test_the_whole_model_is_no_fallback_if_it_does_not_fit_beside_the_planned_st
     async def scenario():
         made = make_engine(tmp_path, lambda _graph: Orders(routes=(Route.cut("node", "b", 3, 4),)))
         await ready_after_wanting(made, OLD)
-        for module in (engine, router):
+        for module in (loaded_model, router):
             monkeypatch.setattr(
                 module, "available_bytes", lambda: made.graph.memory_bytes(WHOLE) - 1
             )
-        routes = router.Router(made._shop, made, profile_model(made.graph))
+        routes = router.Router(made._context, made, profile_model(made.graph))
         assert routes.open_lanes() == []
         assert "does not fit" in routes.home_obstacle()
 

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from placerd.core.plan import Route, Stage
 from placerd.demo.rig.relay import Relay
-from placerd.pipeline.link import peer_links as network
-from placerd.pipeline.link import tls
+from placerd.pipeline.link import peer_links, tls
 from placerd.pipeline.protocol import wire
 from placerd.pipeline.protocol.link_messages import Hello, Ping
 from placerd.pipeline.protocol.messages import Service
@@ -221,7 +220,7 @@ def test_idle_connections_from_one_host_do_not_crowd_out_anothers_handshake(benc
     with socket.create_connection(address) as member, contextlib.ExitStack() as stack:
         idle = [
             stack.enter_context(socket.create_connection(address, source_address=("127.0.0.2", 0)))
-            for _ in range(network.MAX_HANDSHAKES)
+            for _ in range(peer_links.MAX_HANDSHAKES)
         ]
         assert is_hung_up_on(idle[0])
         assert stack.enter_context(context.wrap_socket(member)).recv(4) == wire.MAGIC
@@ -238,7 +237,7 @@ def test_idle_and_garbled_connections_do_not_disturb_a_peer(bench):
     bench.follow(Route.whole("b", BLOCKS))
     with bench.load(), contextlib.ExitStack() as stack:
         connect = lambda: stack.enter_context(socket.create_connection(address))  # noqa: E731
-        idle = [connect() for _ in range(network.MAX_HANDSHAKES + 5)]
+        idle = [connect() for _ in range(peer_links.MAX_HANDSHAKES + 5)]
         assert is_hung_up_on(idle[0])
         for text in garbage:
             member = stack.enter_context(context.wrap_socket(connect()))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from placerd.core.observation import HopSample, Link, StageSample
 from placerd.core.plan import Route
-from placerd.pipeline.protocol.link_messages import Trail
+from placerd.pipeline.protocol.link_messages import FrameTimings
 from placerd.pipeline.worker.lanes import HOME_BACKLOG_FRAMES, Lane, choose
 
 
@@ -59,13 +59,13 @@ def test_a_route_that_was_full_for_long_gets_no_burst_afterwards():
     assert [choose([away, home], 0) for _ in range(20)].count(away) <= 13
 
 
-def taught(pupil, head_ms, link_ms, peer_ms, round_trip_ms=1):
+def taught(learning, head_ms, link_ms, peer_ms, round_trip_ms=1):
     def hop(sender, receiver, size):
         costs = {"frames": 1, "wire_bytes": size, "encode_s": 0, "decode_s": 0}
         return HopSample(sender=sender, receiver=receiver, split=2, codec="raw", **costs)
 
     path = {"bandwidth_bytes_per_s": 1000, "round_trip_ms": round_trip_ms}
-    trail = Trail(
+    timings = FrameTimings(
         stages=tuple(
             StageSample(node=node, start=0, end=2, frames=1, compute_s=time_ms / 1000)
             for node, time_ms in (("head", head_ms), ("peer", peer_ms))
@@ -74,8 +74,8 @@ def taught(pupil, head_ms, link_ms, peer_ms, round_trip_ms=1):
         links=(Link(sender="head", receiver="peer", **path),),
     )
     for _ in range(30):
-        pupil.learn(trail, wait_s=0)
-    return pupil
+        learning.learn(timings, wait_s=0)
+    return learning
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,17 @@
 import asyncio
 
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.link.peer_links import Network
-from placerd.pipeline.protocol.link_messages import Offer
+from placerd.pipeline.link.peer_links import PeerLinks
+from placerd.pipeline.protocol.link_messages import ModelOffer
 from placerd.pipeline.protocol.messages import Preprocessing, WorkerSettings
-from placerd.pipeline.runtime.context import Workshop
-from placerd.pipeline.worker.serving import Server
+from placerd.pipeline.runtime.context import WorkerContext
+from placerd.pipeline.worker.serving import PeerService
 
 
 def test_a_model_that_keeps_failing_is_fetched_ever_more_rarely(tmp_path, monkeypatch):
     delays_s = []
 
-    async def fail(_server, _offer):
+    async def fail(_service, _offer):
         raise PlacerdError("it is damaged")
 
     async def sleep(delay_s):
@@ -21,12 +21,12 @@ def test_a_model_that_keeps_failing_is_fetched_ever_more_rarely(tmp_path, monkey
 
     async def scenario():
         settings = WorkerSettings(node="node", state_dir=str(tmp_path), threads=1)
-        network = Network(settings, on_change=print, on_payload=print)
-        server = Server(Workshop(settings, network, emit=print, report_soon=lambda: None))
-        server._switch_to(Offer("0" * 64, 1, {}, Preprocessing()))
+        links = PeerLinks(settings, on_change=print, on_payload=print)
+        service = PeerService(WorkerContext(settings, links, emit=print, report_soon=lambda: None))
+        service._switch_to(ModelOffer("0" * 64, 1, {}, Preprocessing()))
         await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
 
-    monkeypatch.setattr(Server, "_load", fail)
+    monkeypatch.setattr(PeerService, "_load", fail)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     asyncio.run(scenario())
     assert delays_s == [10, 20, 40, 80, 160, 320, 600, 600]

@@ -14,9 +14,9 @@ from placerd.simulation.boards import PI3
 from placerd.simulation.evaluation import rivals
 from placerd.simulation.evaluation.claims import check_claims
 from placerd.simulation.evaluation.evaluation import ABLATIONS, entrants_for, find_checkpoints
-from placerd.simulation.evaluation.rivals import Entrant, Run, simulate
-from placerd.simulation.evaluation.scores import Estimate, Trial
-from placerd.simulation.simulator.episode import Summary, summarise
+from placerd.simulation.evaluation.rivals import Entrant, RivalRun, simulate
+from placerd.simulation.evaluation.scores import Estimate, ScoredRun
+from placerd.simulation.simulator.episode import EpisodeSummary, summarise
 from placerd.simulation.traces import Trace
 from tests.support.scenarios import BLOCKS, pis
 from tests.support.system import PLACERD
@@ -50,14 +50,14 @@ def trials(label, watts_by_seed, met_ratio=1.0):
         "reward": 0,
     }
     return [
-        Trial(
+        ScoredRun(
             label=label,
             tuning="default",
             objective="energy",
             scenario="one",
             seed=seed,
-            summary=Summary(watts=watts, target_met_ratio=met_ratio, **figures),
-            run=Run([]),
+            summary=EpisodeSummary(watts=watts, target_met_ratio=met_ratio, **figures),
+            run=RivalRun([]),
         )
         for seed, watts in enumerate(watts_by_seed)
     ]
