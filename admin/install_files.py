@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
@@ -17,10 +16,12 @@ from placerd.admin.config_edit import with_value
 from placerd.core.errors import ConfigError, PlacerdError
 from placerd.daemon.config import yaml as config_yaml
 from placerd.daemon.config.config import DEFAULT_CONFIG_PATH
-from placerd.daemon.config.file import parse_address, parse_config
+from placerd.daemon.config.file import parse_config
 from placerd.daemon.config.secrets import MIN_KEY_BYTES, read_key_file, read_password_file
 from placerd.pipeline.model.graph_walk import nested
 from placerd.pipeline.model.store_import import read_onnx
+from placerd.support.addresses import parse_address
+from placerd.support.files import replacing
 
 
 class BadChoiceError(PlacerdError):
@@ -155,15 +156,11 @@ def _weight_files(model: Path) -> set[str]:
 
 @contextlib.contextmanager
 def _replacing(path: Path, mode: int = 0o644, *, keep_access: bool = False) -> Iterator[Path]:
-    """A private draft that takes the place of `path` once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    """Like `replacing`, with a draft that is private until it is whole."""
+    with replacing(path) as draft:
+        draft.touch(0o600, exist_ok=False)
         yield draft
         draft.chmod(mode)
         if keep_access and path.exists():
             shutil.copymode(path, draft)
             os.chown(draft, path.stat().st_uid, path.stat().st_gid)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)

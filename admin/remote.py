@@ -16,7 +16,7 @@ from placerd.core.signing import MessageError, Signer, decode
 from placerd.daemon.cluster.roster import refusal_of
 from placerd.daemon.commands.gate import SignedCommand
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.file import read_key
+from placerd.daemon.config.secrets import read_key
 from placerd.daemon.mqtt.broker import Broker, MqttMessage
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Announcement, Topics
 

@@ -1,6 +1,5 @@
 """Checkpoints: the weights, the normaliser and the optimiser in one safetensors file."""
 
-import os
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +10,10 @@ import safetensors
 import safetensors.numpy
 
 from placerd.agents.features import FEATURE_COUNT, FEATURES_VERSION
-from placerd.agents.network import QNetwork, Weights, weight_shapes
-from placerd.agents.normaliser import Normaliser
+from placerd.agents.network import Normaliser, QNetwork, Weights, weight_shapes
 from placerd.core.errors import PlacerdError
 from placerd.core.problem import Problem
+from placerd.support.files import replacing
 
 FORMAT_VERSION = 1
 SHIPPED_WEIGHTS = Path(__file__).with_name("dqn.safetensors")
@@ -109,17 +108,8 @@ def read_or_shipped(path: Path | None) -> tuple[Checkpoint, tuple[Problem, ...]]
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    """Replace `path` in one step, so that a power cut leaves either the old file or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        with draft.open("wb") as file:
-            file.write(encode(checkpoint))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        draft.write_bytes(encode(checkpoint))
 
 
 def _read_header(content: bytes) -> _CheckpointHeader:

@@ -12,7 +12,7 @@ import numpy as np
 
 from placerd.agents.actions import actions, firmware_throttles
 from placerd.agents.history import History, RewardMeter, log_ratio
-from placerd.agents.normaliser import Floats
+from placerd.agents.network import Floats
 from placerd.core.board import BoardState
 from placerd.core.objectives import blocked_ratio, reference_ms
 from placerd.core.observation import Observation

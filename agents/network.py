@@ -1,4 +1,4 @@
-"""The Q-network in NumPy, so that deciding needs no PyTorch. `update.py` has its twin.
+"""The Q-network and its normaliser in NumPy, so that deciding needs no PyTorch.
 
 Each row of the input describes one candidate in one state. The first row is the cost model's
 favourite, and the first column is how far each row's score falls short of that favourite's:
@@ -11,9 +11,9 @@ The last term is the correction. An untrained network has none, so it chooses as
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from placerd.agents.normaliser import Floats, Normaliser
-
+Floats = NDArray[np.float32]
 Weights = dict[str, Floats]
 
 HIDDEN_UNITS = 64
@@ -21,6 +21,35 @@ HIDDEN_UNITS = 64
 OUTPUT_SCALE = 0.1
 # Whatever the weights, a plan that is predicted to be this much worse than the best never wins.
 MAX_CORRECTION = 0.2
+
+# Features are ratios of about 1. One that never moved in training, such as a throttling flag,
+# must not be blown up without bound on the day that it does.
+MIN_SPREAD = 0.1
+MAX_INPUT = 5.0
+
+
+@dataclass(frozen=True, eq=False)
+class Normaliser:
+    count: int
+    mean: Floats
+    variance: Floats
+
+    @classmethod
+    def empty(cls, feature_count: int) -> "Normaliser":
+        return cls(0, np.zeros(feature_count, np.float32), np.ones(feature_count, np.float32))
+
+    def including(self, rows: Floats) -> "Normaliser":
+        """The statistics with `rows` added, each row counting once (Chan's pairwise update)."""
+        count = self.count + len(rows)
+        new = len(rows) / count
+        shift = rows.mean(axis=0) - self.mean
+        variance = (1 - new) * self.variance + new * rows.var(axis=0) + new * (1 - new) * shift**2
+        return Normaliser(count, self.mean + new * shift, variance)
+
+    def __call__(self, rows: Floats) -> Floats:
+        spread = np.maximum(np.sqrt(self.variance), MIN_SPREAD)
+        scaled: Floats = np.clip((rows - self.mean) / spread, -MAX_INPUT, MAX_INPUT)
+        return scaled
 
 
 def weight_shapes(feature_count: int) -> dict[str, tuple[int, ...]]:

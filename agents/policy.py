@@ -1,7 +1,5 @@
 """The one interface of classic, learned and users' own policies."""
 
-import importlib.util
-import sys
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -9,13 +7,13 @@ import msgspec
 
 from placerd.agents import classic
 from placerd.core.errors import PlacerdError, PlanError
+from placerd.core.names import BUILT_IN_POLICIES
 from placerd.core.observation import Observation
 from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan
 from placerd.core.planner import Planner
 from placerd.core.validation import check_plan
-
-BUILT_IN_POLICIES = ("dqn", "planner", "local", "fixed", "deal", "random")
+from placerd.support.user_code import load_module
 
 
 @runtime_checkable
@@ -80,14 +78,10 @@ def _plain_number(value: object) -> object:
 def _load_user_policy(name: str, checkpoint: Path | None) -> Policy:
     file_name, _, class_name = name.rpartition(":")
     path = Path(file_name)
-    spec = importlib.util.spec_from_file_location(f"placerd_policy_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file():
         raise PlacerdError(f"the policy file {path} does not exist")
-    # Dataclasses look their module up while they are being defined.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
-        policy = getattr(module, class_name)()
+        policy = getattr(load_module(path, f"placerd_policy_{path.stem}"), class_name)()
         if checkpoint is not None and hasattr(policy, "load"):
             policy.load(checkpoint)
     except (Exception, SystemExit) as error:

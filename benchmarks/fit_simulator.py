@@ -18,8 +18,7 @@ import numpy as np
 from placerd.core.errors import PlacerdError
 from placerd.simulation.boards import COOLINGS, PI4, Cooling
 from placerd.simulation.simulator.physics import SimulatedBoard
-from placerd.simulation.traces import LinkKind
-from placerd.simulation.traces_csv import read_traces
+from placerd.simulation.traces import LinkKind, read_traces
 from placerd.simulation.world import NodeSetup
 from placerd.support.spreadsheet import read_rows
 

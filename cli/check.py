@@ -11,7 +11,8 @@ from placerd.cli.parts.options import config_option, json_option, print_json
 def check(config_path: Path | None, as_json: bool) -> None:
     """Validate the config and the files that it names."""
     from placerd.daemon.config.config import DEFAULT_CONFIG_PATH
-    from placerd.daemon.config.file import load_config, masked, read_key
+    from placerd.daemon.config.file import load_config, masked
+    from placerd.daemon.config.secrets import read_key
 
     config = load_config(config_path, check_files=True)
     if as_json:

@@ -42,8 +42,8 @@ def demo(
 
     with needs_extra("demo"):
         from placerd.demo.play import Options, play
-        from placerd.demo.screen import screen_on
         from placerd.demo.summary import render
+        from placerd.demo.view import screen_on
 
         console = Console(stderr=as_json, highlight=False)
         options = Options(seconds=seconds, model=model, images=images, metrics_port=metrics_port)

@@ -18,8 +18,7 @@ def doctor(config_path: Path | None, root: Path | None, as_json: bool) -> None:
     """Show what this board offers, and what to fix."""
     from msgspec.structs import replace
 
-    from placerd.admin.doctor import examine
-    from placerd.admin.doctor_text import report_lines
+    from placerd.admin.doctor import examine, report_lines
     from placerd.daemon.config.file import load_config
     from placerd.support.logs import printable
 

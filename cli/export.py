@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.parts.options import needs_extra
-from placerd.cli.parts.shapes import parse_shape
+from placerd.cli.parts.options import needs_extra, parse_shape
 
 
 @click.command()

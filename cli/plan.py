@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from placerd.cli.parts.options import json_option, needs_extra, print_json
-from placerd.cli.parts.shapes import named_shapes
+from placerd.cli.parts.options import json_option, named_shapes, needs_extra, print_json
 
 if TYPE_CHECKING:
     from placerd.core.plan import Precision

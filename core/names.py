@@ -1,9 +1,10 @@
-"""Node and cluster names, which must stay plain text in topics, paths, labels and terminals."""
+"""Names of nodes, clusters and policies, which stay plain text in topics, paths and labels."""
 
 import re
 
 NAME_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z"
 EVERY_NODE = "all"
+BUILT_IN_POLICIES = ("dqn", "planner", "local", "fixed", "deal", "random")
 
 
 def is_node_name(text: str) -> bool:

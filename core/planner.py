@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from placerd.core.cost.calibration import Calibration
-from placerd.core.cost.calibration_wire import LinkEstimate
+from placerd.core.cost.calibration import Calibration, LinkEstimate
 from placerd.core.cost.cost import CostModel
 from placerd.core.cost.demand import DemandTracker
 from placerd.core.cost.routes import RouteSet, Stages, short_routes, worthwhile_cuts

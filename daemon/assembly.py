@@ -17,10 +17,9 @@ from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.home_assistant import discovery_messages
 from placerd.daemon.mqtt.protocol import Stamper, Topics
 from placerd.daemon.planning.head import HeadPlanner
-from placerd.daemon.planning.policy_slot import PolicySlot
+from placerd.daemon.planning.policy_host import PolicySlot
 from placerd.pipeline.protocol.messages import WorkerSettings
-from placerd.support import sockets
-from placerd.support.addresses import Address, parse_address
+from placerd.support.addresses import Address, listen_locally, parse_address
 
 
 def open_board(config: Config, stack: ExitStack, *, dry_run: bool) -> Board:
@@ -93,7 +92,7 @@ def make_worker(
 ) -> WorkerHandle | None:
     pipeline, frames = config.pipeline, None
     if pipeline.model:
-        frames = stack.enter_context(sockets.listen_locally(config.node.frame_socket))
+        frames = stack.enter_context(listen_locally(config.node.frame_socket))
     elif link is None:
         return None
     settings = WorkerSettings(

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from placerd.agents.policy import BUILT_IN_POLICIES
 from placerd.core.errors import PlacerdError
+from placerd.core.names import BUILT_IN_POLICIES
 from placerd.core.observation import Observation
 from placerd.core.plan import Pin
 from placerd.core.validation import check_pin

@@ -6,7 +6,7 @@ from placerd.core.pins import pinned_clocks
 from placerd.daemon.children.source_handle import SourceHandle
 from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.cluster.cluster import Cluster, Survey
-from placerd.daemon.cluster.peer_failures import PeerFailures
+from placerd.daemon.cluster.recruiting import PeerFailures
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.protocol import Following, PeerNeed, Terms

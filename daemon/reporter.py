@@ -14,7 +14,7 @@ from placerd.daemon.status import parts
 from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.problem_log import ProblemLog
 from placerd.daemon.status.status import ModelSummary, Role, Status, Totals
-from placerd.support.cadence import Cadence
+from placerd.support.periodic import Cadence
 
 # Every state lists every peer, so a large cluster publishes less often to spare the broker.
 PEERS_PER_STATE_S = 8

@@ -20,7 +20,8 @@ from placerd.daemon.commands.commands import Reload
 from placerd.daemon.commands.gate import CommandGate
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.file import load_config, read_key
+from placerd.daemon.config.file import load_config
+from placerd.daemon.config.secrets import read_key
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Stamper, Topics
@@ -30,8 +31,7 @@ from placerd.daemon.reporter import Reporter
 from placerd.daemon.status.metrics import MetricsServer
 from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.status import Status, Totals
-from placerd.support import sockets
-from placerd.support.addresses import parse_address
+from placerd.support.addresses import listen_for_peers, parse_address
 from placerd.support.child import Child
 from placerd.support.logs import set_level
 from placerd.support.periodic import Periodic
@@ -151,7 +151,7 @@ class _Service:
         link = cluster = None
         if broker and key:
             listen = parse_address(config.cluster.listen)
-            link = stack.enter_context(sockets.listen_for_peers(listen))
+            link = stack.enter_context(listen_for_peers(listen))
             cluster = assembly.make_cluster(
                 config, broker=broker, link=link, key=key, stamper=self._stamper, wake=wake
             )

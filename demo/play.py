@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -10,17 +11,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Observation
 from placerd.daemon.status.status import Status
 from placerd.demo.cluster import DemoCluster, running_cluster
 from placerd.demo.feeder import Feeder
-from placerd.demo.interruption import Interruption
 from placerd.demo.record import PEER, Moment, Record
-from placerd.demo.screen import Show
 from placerd.demo.story import Story
 from placerd.demo.summary import DemoSummary, summarise
+from placerd.demo.view import Show
 from placerd.demo.workload import prepare_workload
 from placerd.support.logs import printable
 
@@ -31,6 +32,34 @@ START_TIMEOUT_S = 300.0
 PEER_GETS_WORK_WITHIN_S = 8.0
 # A socket's path may be 107 bytes long, and ours add 35 to the temporary folder's.
 MAX_TEMPORARY_PATH = 70
+
+
+class Interruption:
+    """While entered, SIGTERM and SIGHUP act like Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.asked = False
+        self._deferred = False
+
+    def __enter__(self) -> Self:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+            numbers.append(signal.SIGHUP)
+        self._before = {number: signal.signal(number, self._handle) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def defer(self) -> None:
+        """From now on the first signal only sets `asked`. A second one does not wait."""
+        self._deferred = True
+
+    def _handle(self, *_: object) -> None:
+        patient, self.asked = self._deferred and not self.asked, True
+        if not patient:
+            raise KeyboardInterrupt
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
 
 from placerd.core.errors import PlacerdError
+from placerd.support.files import replacing
 
 WEIGHTS_REPOSITORY = "timm/resnet18.a1_in1k"
 WEIGHTS_FILE = "model.safetensors"
@@ -34,9 +35,9 @@ def build_resnet18(path: Path, *, pretrained: bool) -> Path:
     classes mean nothing.
     """
     builder = _Builder(load_file(fetch_weights()) if pretrained else None)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(builder.model().SerializeToString())
-    return partial.replace(path)
+    with replacing(path) as draft:
+        draft.write_bytes(builder.model().SerializeToString())
+    return path
 
 
 def fetch_weights() -> Path:

@@ -1,8 +1,10 @@
-"""The live view: every reading on one time axis, above the plan in force."""
+"""Shows the story: on a terminal, every reading on one time axis; elsewhere, plain lines."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
 from rich.text import Text
 
 from placerd.core.plan import Route
@@ -19,6 +21,9 @@ FULL_HEIGHT = 24
 ROUTE_LINES = 3
 NODE_STYLES = {HEAD: "cyan", PEER: "magenta"}
 WARM_BELOW_LIMIT_C = 8
+PLAIN_LINES = 30
+
+Show = Callable[[Record], None]
 
 
 class LiveView:
@@ -181,3 +186,24 @@ def _heat_style(headroom_c: float) -> str:
     if headroom_c > WARM_BELOW_LIMIT_C:
         return "bright_black"
     return "yellow" if headroom_c > 0 else "red"
+
+
+@contextlib.contextmanager
+def screen_on(console: Console) -> Iterator[Show]:
+    """Gives a function to call after each new moment."""
+    if console.is_interactive and not console.options.ascii_only:
+        with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
+            yield lambda record: live.update(LiveView(record), refresh=True)
+    else:
+        yield lambda record: _print_news(console, record)
+
+
+def _print_news(console: Console, record: Record) -> None:
+    now, before = record.moments[-1], record.moments[-2:-1]
+    interval_s = max(1.0, record.story.length_s / PLAIN_LINES)
+    if not before:
+        console.out(record.story.disclaimer)
+    if not before or before[0].chapter != now.chapter:
+        console.out(now.chapter.caption)
+    if before and before[0].elapsed_s // interval_s != now.elapsed_s // interval_s:
+        console.out(plain_line(now))

@@ -1,6 +1,5 @@
 """Class names, from the kinds of file that models come with."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from placerd.core.errors import PlacerdError
+from placerd.support.text import decode_text
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -19,7 +19,9 @@ def read_labels(path: Path) -> dict[int, str]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("it is too large to be a list of names")
-        text = _decode(path.read_bytes())
+        text = decode_text(path.read_bytes())
+        if "\0" in text or "\N{REPLACEMENT CHARACTER}" in text:
+            raise ValueError("it is not text; save it as UTF-8")
         if path.suffix.lower() == ".json":
             labels = _from_document(json.loads(text))
         elif path.suffix.lower() in (".yaml", ".yml"):
@@ -34,17 +36,6 @@ def read_labels(path: Path) -> dict[int, str]:
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise PlacerdError(f"cannot read the labels in {path}: {error}") from error
     return labels
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    if b"\0" in content:
-        raise ValueError("it is not text; save it as UTF-8")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
 
 
 def _from_lines(text: str) -> dict[int, str]:

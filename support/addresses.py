@@ -1,11 +1,15 @@
-"""Network addresses as the config writes them."""
+"""Network addresses as the config writes them, and the sockets that listen on them."""
 
+import contextlib
 import ipaddress
 import re
+import socket
+from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec import Struct
 
-from placerd.core.errors import ConfigError
+from placerd.core.errors import ConfigError, PlacerdError
 
 _ADDRESS = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<host>[^:]*))(?::(?P<port>[0-9]{1,5}))?")
 _HOSTNAME = re.compile(r"(?=.*[A-Za-z])[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
@@ -42,3 +46,39 @@ def parse_address(text: str, *, default_port: int | None = None) -> Address:
 def format_address(address: Address) -> str:
     host = f"[{address.host}]" if ":" in address.host else address.host
     return f"{host}:{address.port}"
+
+
+@contextlib.contextmanager
+def listen_locally(path: Path) -> Iterator[socket.socket]:
+    """A Unix socket for this user and group."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            if listener.connect_ex(str(path)) == 0:
+                raise PlacerdError(
+                    f"another placerd is listening on {path}. "
+                    "Stop it, or give this one its own node.runtime_dir."
+                )
+            path.unlink(missing_ok=True)
+            listener.bind(str(path))
+        except OSError as error:
+            raise PlacerdError(
+                f"cannot listen on {path}: {error.strerror or error}. Check node.runtime_dir."
+            ) from error
+        try:
+            path.chmod(0o660)
+            listener.listen()
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def listen_for_peers(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
+        )
+    except OSError as error:
+        raise PlacerdError(
+            f"cannot listen for peers: {error.strerror or error}. Check cluster.listen."
+        ) from error

@@ -19,14 +19,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from placerd.support.backoff import delays_s
 from placerd.support.logs import log_to_stderr
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FIRST_RESTART_DELAY_S = 0.1
-MAX_RESTART_DELAY_S = 30.0
+RESTART_DELAYS_S = (0.1, 30.0)
 # A child that lived this long was healthy, so its successor starts without the back-off.
 HEALTHY_AFTER_S = 10.0
 PR_SET_PDEATHSIG = 1
@@ -142,7 +142,7 @@ class Child:
                 self._process.send_signal(number)
 
     def _keep_alive(self) -> None:
-        delay_s = FIRST_RESTART_DELAY_S
+        delays = delays_s(*RESTART_DELAYS_S)
         while not self._stopping.is_set():
             started_s = time.monotonic()
             try:
@@ -153,11 +153,11 @@ class Child:
             if self._stopping.is_set():
                 return
             if time.monotonic() - started_s > HEALTHY_AFTER_S:
-                delay_s = FIRST_RESTART_DELAY_S
+                delays = delays_s(*RESTART_DELAYS_S)
+            delay_s = next(delays)
             log.warning("%s %s; restarting it in %g s", self._module, _ending(status), delay_s)
             self._on_exit(status)
             self._stopping.wait(delay_s)
-            delay_s = min(2 * delay_s, MAX_RESTART_DELAY_S)
 
     def _run_once(self) -> int:
         ours, theirs = socket.socketpair()

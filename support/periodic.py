@@ -1,4 +1,4 @@
-"""A thread that does one thing at a steady rate."""
+"""Doing things at a steady rate: on a thread of their own, or inside a quicker loop."""
 
 import logging
 import math
@@ -9,6 +9,8 @@ from collections.abc import Callable
 log = logging.getLogger(__name__)
 
 _STOP_TIMEOUT_S = 5.0
+# A tick that is meant to coincide with a beat may come this much before it.
+_EARLY_S = 0.02
 
 
 class Periodic:
@@ -103,3 +105,18 @@ class Periodic:
         else:
             self._failure = None
             self.last_tick_s = time.monotonic()
+
+
+class Cadence:
+    """A slower rhythm inside a loop whose ticks are quicker, or irregular."""
+
+    def __init__(self) -> None:
+        self._beat_s = -math.inf
+
+    def is_due(self, now_s: float, period_s: float) -> bool:
+        """True once per period."""
+        late_s = now_s - self._beat_s - period_s
+        if late_s < -_EARLY_S:
+            return False
+        self._beat_s = self._beat_s + period_s if late_s < period_s else now_s
+        return True

@@ -1,6 +1,5 @@
 """Reads CSV files as people and spreadsheets save them, and names the line when it cannot."""
 
-import codecs
 import csv
 import io
 import math
@@ -12,14 +11,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from placerd.core.errors import PlacerdError
+from placerd.support.text import decode_text
 
 _DELIMITERS = ",;\t|"
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # 1,234 and 1.234 each mean a thousand in some countries and a little over one in others.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUP_SPACING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
@@ -76,14 +70,11 @@ def _read_text(path: Path) -> str:
         raise PlacerdError(f"cannot read {path}: {error.strerror}") from error
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise PlacerdError(f"{path} is a workbook or an archive; save the sheet as CSV")
-    marked = [name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)]
-    for encoding in (*marked, "utf-8", "cp1252"):
-        try:
-            # Ctrl-Z ends the files of some old Windows programs.
-            return content.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise PlacerdError(f"{path} is not text; save it as CSV in UTF-8")
+    text = decode_text(content)
+    if "\N{REPLACEMENT CHARACTER}" in text and "\N{REPLACEMENT CHARACTER}".encode() not in content:
+        raise PlacerdError(f"{path} is not text; save it as CSV in UTF-8")
+    # Ctrl-Z ends the files of some old Windows programs.
+    return text.replace("\ufeff", "").rstrip("\x1a")
 
 
 def _find_table(path: Path, text: str, required: list[str]) -> tuple[str, list[str], list[_Line]]:

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 from msgspec import inspect as schema
 
+from placerd.core.names import BUILT_IN_POLICIES
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.file import KEYS, parse_config
 from placerd.daemon.config.reload import RELOADABLE_KEYS
-from placerd.daemon.config.rules import POLICIES, TASKS
+from placerd.daemon.config.rules import TASKS
 from placerd.daemon.status.metric_families import metric_families
 from tests.support.statuses import busy_totals, head_status
 
@@ -37,7 +38,7 @@ def choices(kind):
 def test_the_config_reference_has_every_key_with_its_default_and_choices():
     rows = table("config.md", "Key")
     assert sorted(rows) == sorted(KEYS)
-    named = {"control.policy": POLICIES, "source.task": TASKS}
+    named = {"control.policy": BUILT_IN_POLICIES, "source.task": TASKS}
     for key, (default, _, meaning) in rows.items():
         text = "{}:\n  {}: {}".format(*key.split("."), default.strip("`"))
         assert parse_config(text, Path("config.yaml")) == Config(), key

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from placerd.agents.features import FEATURE_COUNT
-from placerd.agents.normaliser import Floats
+from placerd.agents.network import Floats
 from placerd.agents.training.replay import Transition
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from placerd.agents.normaliser import Floats
+from placerd.agents.network import Floats
 
 
 class Transition(NamedTuple):

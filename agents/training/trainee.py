@@ -20,6 +20,7 @@ from placerd.core.errors import PlacerdError
 from placerd.core.observation import Observation
 from placerd.core.plan import Plan
 from placerd.core.planner import Planner
+from placerd.support.files import replacing
 
 
 class Trainee(Protocol):
@@ -133,12 +134,13 @@ class UserTrainee:
         return statistics.fmean(losses) if losses else None
 
     def save(self, path: Path) -> None:
-        draft = path.with_name(f".{path.name}")
-        with self._blamed():
-            self._policy.save(draft)
-        if not draft.is_file():
-            raise PlacerdError(f"{self._name}.save(path) must write one file, exactly at that path")
-        draft.replace(path)
+        with replacing(path) as draft:
+            with self._blamed():
+                self._policy.save(draft)
+            if not draft.is_file():
+                raise PlacerdError(
+                    f"{self._name}.save(path) must write one file, exactly at that path"
+                )
 
     @contextlib.contextmanager
     def _blamed(self) -> Iterator[None]:

@@ -8,8 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from placerd.agents.checkpoint import Checkpoint
-from placerd.agents.network import HIDDEN_UNITS, MAX_CORRECTION, OUTPUT_SCALE, QNetwork, Weights
-from placerd.agents.normaliser import Floats
+from placerd.agents.network import (
+    HIDDEN_UNITS,
+    MAX_CORRECTION,
+    OUTPUT_SCALE,
+    Floats,
+    QNetwork,
+    Weights,
+)
 from placerd.agents.training.replay import Batch
 from placerd.agents.training.settings import UpdateSettings
 

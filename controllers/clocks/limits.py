@@ -11,6 +11,7 @@ from placerd.controllers.clocks.cpufreq import CpufreqPolicy, Limits
 from placerd.controllers.clocks.lock import lock_board
 from placerd.core.errors import PlacerdError
 from placerd.support import sysfs
+from placerd.support.files import replacing
 
 FORMAT_VERSION = 1
 
@@ -57,14 +58,10 @@ class SavedLimits:
             self.path.unlink(missing_ok=True)
             return
         saved = _Saved(FORMAT_VERSION, self._boot_id(), str(self._root), dict(limits))
-        draft = self.path.with_suffix(".tmp")
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            draft.unlink(missing_ok=True)
             # No fsync: a power cut also ends the boot that these limits belong to.
-            with draft.open("xb") as file:
+            with replacing(self.path, sync=False) as draft, draft.open("xb") as file:
                 file.write(msgspec.json.encode(saved))
-            draft.replace(self.path)
         except OSError as error:
             raise PlacerdError(
                 f"cannot save the clocks' limits in {self.path.parent}: {error.strerror}. "

@@ -9,8 +9,8 @@ from typing import Self
 from placerd.controllers.clocks.domains import Domain
 from placerd.controllers.sensors import firmware, meters
 from placerd.controllers.sensors.firmware import Firmware, FirmwareState
+from placerd.controllers.sensors.meters import model_for
 from placerd.controllers.sensors.poller import Poller
-from placerd.controllers.sensors.power import model_for
 from placerd.controllers.sensors.temperature import Thermometer
 from placerd.controllers.sensors.usage import Usage
 from placerd.core.board import BoardSpec, Clocks, Reading

@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placerd.core.cost.calibration import Calibration
-from placerd.core.cost.calibration_flow import FULLEST_RATIO, queue_ratio
-from placerd.core.cost.calibration_wire import SLOWEST_LINK_BYTES_PER_S, LinkEstimate
+from placerd.core.cost.calibration import (
+    FULLEST_RATIO,
+    SLOWEST_LINK_BYTES_PER_S,
+    Calibration,
+    LinkEstimate,
+    queue_ratio,
+)
 from placerd.core.cost.demand import Demand
 from placerd.core.cost.estimators import Floats
 from placerd.core.cost.node import Level, NodeModel

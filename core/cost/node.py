@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from placerd.core.board import BoardSpec, Clocks
-from placerd.core.cost.calibration_node import NodeCalibration
+from placerd.core.cost.calibration import NodeCalibration
 from placerd.core.observation import NodeView
 from placerd.core.pins import pinned_clocks
 from placerd.core.plan import Pin

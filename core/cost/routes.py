@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from placerd.core.cost.calibration_wire import CODECS
+from placerd.core.cost.calibration import CODECS
 from placerd.core.observation import Observation
 from placerd.core.plan import CODECS_BY_PRECISION, Codec, Route, Span, Stage
 from placerd.core.profile import ModelProfile

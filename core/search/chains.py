@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from placerd.core.cost.calibration_wire import CODECS
+from placerd.core.cost.calibration import CODECS
 from placerd.core.cost.cost import CostModel
 from placerd.core.cost.estimators import Floats
 from placerd.core.cost.routes import Flags, Stages, usable_codecs

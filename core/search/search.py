@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placerd.core.cost.calibration_wire import CODECS
+from placerd.core.cost.calibration import CODECS
 from placerd.core.cost.cost import CostModel, Load
 from placerd.core.cost.estimators import Floats
 from placerd.core.cost.node import Level

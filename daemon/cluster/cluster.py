@@ -27,7 +27,7 @@ from placerd.daemon.mqtt.protocol import (
     Topics,
 )
 from placerd.support.addresses import Address
-from placerd.support.cadence import Cadence
+from placerd.support.periodic import Cadence
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import msgspec
 
 from placerd.core.errors import PlacerdError
 from placerd.core.signing import MAX_MESSAGE_BYTES
-from placerd.support.sockets import listen_locally
+from placerd.support.addresses import listen_locally
 
 MAX_CONNECTIONS = 16
 TIMEOUT_S = 15.0

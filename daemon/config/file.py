@@ -16,7 +16,6 @@ from placerd.core.errors import ConfigError
 from placerd.daemon.config import rules
 from placerd.daemon.config import yaml as config_yaml
 from placerd.daemon.config.config import DEFAULT_CONFIG_PATH, Config
-from placerd.daemon.config.secrets import read_key, read_mqtt_password
 from placerd.daemon.config.values import (
     DECIMAL_COMMA_FIX,
     BadValueError,
@@ -25,19 +24,6 @@ from placerd.daemon.config.values import (
     read_value,
     suggest,
 )
-from placerd.support.addresses import parse_address
-
-__all__ = [
-    "KEYS",
-    "changed_keys",
-    "load_config",
-    "masked",
-    "parse_address",
-    "parse_config",
-    "read_key",
-    "read_mqtt_password",
-    "salvage_config",
-]
 
 _SECTIONS = {section.name: section.type for section in msgspec.structs.fields(Config)}
 

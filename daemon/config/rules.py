@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from placerd.core.errors import ConfigError
-from placerd.core.names import EVERY_NODE, NAME_PATTERN
+from placerd.core.names import BUILT_IN_POLICIES, EVERY_NODE, NAME_PATTERN
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.secrets import read_key, read_mqtt_password
 from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
 from placerd.support.addresses import is_host, parse_address
 
-POLICIES = ("dqn", "planner", "local", "fixed", "deal", "random")
 TASKS = ("classify", "yolo")
 
 # The size of sun_path, less its closing NUL.
@@ -153,7 +152,7 @@ _RULES: dict[str, Callable[[Any, Path], object]] = {
     "hardware.min_frequency_mhz": _frequency,
     "hardware.max_frequency_mhz": _frequency,
     "hardware.vcgencmd": _program,
-    "control.policy": partial(_choice_or_plugin, POLICIES, "file.py:Class"),
+    "control.policy": partial(_choice_or_plugin, BUILT_IN_POLICIES, "file.py:Class"),
     "source.uri": _uri,
     "source.task": partial(_choice_or_plugin, TASKS, "file.py:function"),
     "cluster.name": _name,

@@ -1,6 +1,5 @@
 """The cluster key and the broker's password. They are read when needed and kept out of `Config`."""
 
-import codecs
 import errno
 import os
 import re
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from placerd.core.errors import ConfigError
 from placerd.daemon.config.config import Config
+from placerd.support.text import decode_text
 
 MIN_KEY_BYTES = 32
 _MAX_SECRET_BYTES = 1 << 16
@@ -27,8 +27,10 @@ def read_key_file(path: Path) -> bytes:
             "make one with `openssl rand -hex 32`"
         )
     # A key that was pasted is the same key, whatever an editor put around it.
-    text = _as_utf8(data).strip()
-    return text if len(text) >= MIN_KEY_BYTES and re.fullmatch(rb"[ -~]+", text) else data
+    text = decode_text(data).encode().strip()
+    # UTF-32 counts as plain bytes, or a node with such a key would lose its older peers.
+    is_text = re.fullmatch(rb"[ -~]+", text) and b"\0\0" not in data[:4]
+    return text if is_text and len(text) >= MIN_KEY_BYTES else data
 
 
 def read_mqtt_password(config: Config) -> str | None:
@@ -38,10 +40,9 @@ def read_mqtt_password(config: Config) -> str | None:
 
 
 def read_password_file(path: Path) -> str:
-    try:
-        password = _as_utf8(_read(path)).decode().rstrip("\r\n")
-    except UnicodeDecodeError:
-        raise ConfigError(f"the password in {path} is not UTF-8 text") from None
+    password = decode_text(_read(path), otherwise="utf-8-sig").rstrip("\r\n")
+    if "\N{REPLACEMENT CHARACTER}" in password:
+        raise ConfigError(f"the password in {path} is not UTF-8 text")
     if len(password.splitlines()) != 1:
         raise ConfigError(f"{path} must hold the password alone, on one line")
     return password
@@ -63,9 +64,3 @@ def _read(path: Path) -> bytes:
     if len(data) > _MAX_SECRET_BYTES:
         raise ConfigError(f"{path} is over 64 kB, too large for a key or a password")
     return data
-
-
-def _as_utf8(data: bytes) -> bytes:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8)

@@ -1,12 +1,12 @@
 """Parses a config file into YAML nodes, which keep their line numbers and their spelling."""
 
-import codecs
 import re
 from pathlib import Path
 
 import yaml
 
 from placerd.core.errors import ConfigError
+from placerd.support.text import decode_text
 
 _MAX_BYTES = 1 << 20
 
@@ -30,9 +30,8 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MB, so it is not a config file")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Another encoding is harmless in a comment. In a value, its replacement mark is refused.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = decode_text(data, otherwise="utf-8-sig")
     # Text pasted from a web page is often indented with no-break spaces.
     lines = text.replace("\N{NO-BREAK SPACE}", " ").splitlines()
     return "\n".join(line.rstrip() for line in lines)

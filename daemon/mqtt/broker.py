@@ -16,7 +16,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 from placerd.core.errors import ConfigError
 from placerd.core.problem import Problem
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.file import read_mqtt_password
+from placerd.daemon.config.secrets import read_mqtt_password
 from placerd.support.addresses import Address, format_address
 
 log = logging.getLogger(__name__)

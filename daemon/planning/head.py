@@ -17,10 +17,9 @@ from placerd.core.profile import ModelProfile
 from placerd.core.validation import check_pin, fitting_route, routes_can_run
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.mqtt.protocol import PeerNeed
-from placerd.daemon.planning.policy_host import PROBLEM_CLEARS_AFTER_DECISIONS
-from placerd.daemon.planning.policy_slot import PolicySlot
+from placerd.daemon.planning.policy_host import PROBLEM_CLEARS_AFTER_DECISIONS, PolicySlot
 from placerd.daemon.planning.rollout import Rollout, unprepared_nodes
-from placerd.support.cadence import Cadence
+from placerd.support.periodic import Cadence
 
 log = logging.getLogger(__name__)
 

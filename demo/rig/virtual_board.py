@@ -10,8 +10,9 @@ from typing import Self
 
 import psutil
 
-from placerd.controllers.sensors.power import model_for
+from placerd.controllers.sensors.meters import model_for
 from placerd.demo.rig.brake import Brake, BusyClock
+from placerd.support.files import replacing
 
 MODEL = "Virtual Raspberry Pi 4"
 LEVELS_KHZ = tuple(range(600_000, 1_500_001, 100_000))
@@ -143,8 +144,5 @@ class VirtualPi:
     def _write(self, files: dict[str, str]) -> None:
         """Replace each file whole, so that a reader never sees half of one."""
         for name, text in files.items():
-            path = self.root / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = self.root / ".partial"
-            partial.write_text(text)
-            partial.replace(path)
+            with replacing(self.root / name, sync=False) as draft:
+                draft.write_text(text)

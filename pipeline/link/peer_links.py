@@ -15,6 +15,7 @@ from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.protocol.link_messages import Payload
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.support.addresses import Address
+from placerd.support.backoff import delays_s
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class PeerLinks:
         return tls.make_context(key, cluster, server=server, aes=tls.has_aes_instructions())
 
     async def _keep_dialled(self, name: str, address: Address) -> None:
-        delay_s = FIRST_REDIAL_DELAY_S
+        delays = delays_s(FIRST_REDIAL_DELAY_S, MAX_REDIAL_DELAY_S)
         while True:
             started_s = time.monotonic()
             try:
@@ -121,9 +122,8 @@ class PeerLinks:
                 reason = "that is not a valid host name"
             self._note_error(name, f"{reason} ({address.host}, port {address.port})")
             if time.monotonic() - started_s > MAX_REDIAL_DELAY_S:
-                delay_s = FIRST_REDIAL_DELAY_S
-            await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, MAX_REDIAL_DELAY_S)
+                delays = delays_s(FIRST_REDIAL_DELAY_S, MAX_REDIAL_DELAY_S)
+            await asyncio.sleep(next(delays))
 
     async def _hold_link(self, name: str, address: Address) -> str | None:
         """Connect, and when the link ends, say why."""

@@ -20,6 +20,7 @@ from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.store_package import pack, unpack
 from placerd.pipeline.protocol.codecs import Buffer
+from placerd.support.files import DRAFT_PATTERN, replacing
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class ModelStore:
         self._unsaved: dict[str, IO[bytes]] = {}
         self._lock = threading.Lock()
         with contextlib.suppress(OSError):
-            for leftover in self._folder.glob("*.partial"):
+            for leftover in self._folder.glob(DRAFT_PATTERN):
                 leftover.unlink()
 
     def add(self, path: Path) -> str:
@@ -127,35 +128,34 @@ class ModelStore:
 
     def _save(self, model_id: str, size: int, chunks: Iterable[Buffer]) -> None:
         self._make_room(size)
-        file, partial = self._reserve(size)
+        path = self._path(model_id)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(file.close)
-            if partial:
-                cleanup.callback(partial.unlink, missing_ok=True)
+            saved = self._reserve(path, size, cleanup)
+            file = saved or cleanup.enter_context(self._reserve_elsewhere(size))
             _write_verified(file, model_id, size, chunks)
-            if partial:
-                partial.replace(self._path(model_id))
-            else:
+            if not saved:
                 cleanup.pop_all()
                 self._keep_unsaved(model_id, file)
 
-    def _reserve(self, size: int) -> tuple[IO[bytes], Path | None]:
-        """A file with room for a model, and its path if it lies in the folder."""
+    def _reserve(self, path: Path, size: int, cleanup: contextlib.ExitStack) -> IO[bytes] | None:
+        """A draft with room for a model, which becomes `path` when `cleanup` ends well."""
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            descriptor, name = tempfile.mkstemp(".partial", dir=self._folder)
-            try:
-                return _with_room(os.fdopen(descriptor, "wb"), size), Path(name)
-            except OSError:
-                Path(name).unlink()
-                raise
+            with contextlib.ExitStack() as attempt:
+                draft = attempt.enter_context(replacing(path))
+                draft.touch(0o600, exist_ok=False)
+                file = attempt.enter_context(_with_room(draft.open("wb"), size))
+                cleanup.push(attempt.pop_all())
+                return file
         except OSError as error:
             log.warning("cannot keep models in %s: %s", self._folder, error.strerror)
+            return None
+
+    def _reserve_elsewhere(self, size: int) -> IO[bytes]:
         with contextlib.suppress(OSError):
-            return _with_room(tempfile.TemporaryFile(), size), None
+            return _with_room(tempfile.TemporaryFile(), size)
         if size > psutil.virtual_memory().available // 2:
             raise ModelError(f"no room for a model of {size >> 20} MB in {self._folder}")
-        return os.fdopen(os.memfd_create("placerd-model"), "wb"), None
+        return os.fdopen(os.memfd_create("placerd-model"), "wb")
 
     def _keep_unsaved(self, model_id: str, file: IO[bytes]) -> None:
         """These may be taking up memory, so only the latest of other nodes' models is kept."""
@@ -166,7 +166,7 @@ class ModelStore:
 
     def _make_room(self, size: int) -> None:
         with contextlib.suppress(OSError):
-            stored = {path: path.stat() for path in self._folder.glob("*.model")}
+            stored = {path: path.stat() for path in self._folder.glob("[0-9a-f]*.model")}
             excess = size + sum(stat.st_size for stat in stored.values()) - self._limit_bytes
             excess = max(excess, size - shutil.disk_usage(self._folder).free)
             for path in sorted(stored, key=lambda path: stored[path].st_mtime_ns):
@@ -197,4 +197,3 @@ def _write_verified(file: IO[bytes], model_id: str, size: int, chunks: Iterable[
     if written != size or digest.hexdigest() != model_id:
         raise ModelError(f"the content of model {model_id[:12]} does not match its id and size")
     file.flush()
-    os.fsync(file.fileno())

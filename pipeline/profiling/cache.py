@@ -1,9 +1,7 @@
 """Profiles on disk, so that a restart does not time the model again."""
 
-import contextlib
 import hashlib
 import logging
-import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +11,7 @@ import onnxruntime
 
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.model.graph import ModelGraph
+from placerd.support.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -48,18 +47,14 @@ def read_profile(path: Path, graph: ModelGraph) -> ModelProfile | None:
 
 
 def write_profile(path: Path, profile: ModelProfile) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(msgspec.json.encode(_Stored(FORMAT_VERSION, profile)))
-        partial.replace(path)
+        with replacing(path, sync=False) as draft:
+            draft.write_bytes(msgspec.json.encode(_Stored(FORMAT_VERSION, profile)))
         profiles = sorted(path.parent.glob("*-*.json"), key=lambda old: old.stat().st_mtime_ns)
         for old in profiles[:-MAX_PROFILES]:
             old.unlink()
     except OSError as error:
         log.warning("cannot save the model's profile in %s: %s", path.parent, error.strerror)
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _processor() -> list[str]:

@@ -41,12 +41,12 @@ from placerd.pipeline.source.frames import (
 )
 from placerd.pipeline.tasks import Picture, Task, load_task
 from placerd.pipeline.tasks_labels import read_labels
+from placerd.support.backoff import delays_s
 from placerd.support.child import connect_to_parent
 
 log = logging.getLogger(__name__)
 
-FIRST_RETRY_S = 0.5
-MAX_RETRY_S = 30.0
+RETRY_DELAYS_S = (0.5, 30.0)
 
 
 class Source:
@@ -66,7 +66,7 @@ class Source:
 
     def run(self) -> None:
         """Until a file or folder is finished. After trouble, start again, with back-off."""
-        delay_s = FIRST_RETRY_S
+        delays = delays_s(*RETRY_DELAYS_S)
         while True:
             results_before = self._results
             try:
@@ -78,9 +78,8 @@ class Source:
                 if not (self._live or self._settings.loop):
                     # Starting again would publish the same results twice.
                     return
-                delay_s = FIRST_RETRY_S
-            time.sleep(delay_s)
-            delay_s = min(2 * delay_s, MAX_RETRY_S)
+                delays = delays_s(*RETRY_DELAYS_S)
+            time.sleep(next(delays))
 
     def _run_once(self) -> None:
         settings = self._settings

@@ -27,6 +27,7 @@ from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import Packed
 from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
 from placerd.pipeline.runtime.model_transfer import Download
+from placerd.support.backoff import delays_s
 
 log = logging.getLogger(__name__)
 
@@ -157,8 +158,7 @@ class PeerService:
         self._context.report_soon()
 
     async def _load_until_done(self, offer: ModelOffer) -> None:
-        delay_s = FIRST_LOAD_RETRY_S
-        while True:
+        for delay_s in delays_s(FIRST_LOAD_RETRY_S, MAX_LOAD_RETRY_S):
             try:
                 await self._load(offer)
             except (PlacerdError, OSError, MemoryError) as error:
@@ -169,7 +169,6 @@ class PeerService:
             if self._model:
                 return
             await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, MAX_LOAD_RETRY_S)
 
     async def _load(self, offer: ModelOffer) -> None:
         context, settings = self._context, self._context.settings

@@ -26,7 +26,7 @@ from placerd.simulation.held_out import evaluation_scenarios
 from placerd.simulation.models import Workload
 from placerd.simulation.simulator.live import LiveCluster
 from placerd.simulation.tables import read_table
-from placerd.simulation.traces_csv import read_traces
+from placerd.simulation.traces import read_traces
 from placerd.simulation.world import Scenario
 
 ABLATIONS = {

@@ -4,8 +4,7 @@ import os
 import pytest
 
 from placerd.admin import doctor_host
-from placerd.admin.doctor import examine
-from placerd.admin.doctor_text import report_lines
+from placerd.admin.doctor import examine, report_lines
 from placerd.controllers.clocks.cpufreq import Limits
 from placerd.controllers.clocks.limits import SavedLimits
 from placerd.core.board import ClockRequest

@@ -12,7 +12,8 @@ from placerd.admin.config_edit import with_value
 from placerd.admin.install_files import BadChoiceError, Choices, Layout, configure, packaged
 from placerd.cli.install import install
 from placerd.core.errors import PlacerdError
-from placerd.daemon.config.file import changed_keys, load_config, parse_config, read_key
+from placerd.daemon.config.file import changed_keys, load_config, parse_config
+from placerd.daemon.config.secrets import read_key
 from tests.support.models import tiny_cnn
 
 INSTALL_SH = Path(__file__).parents[2] / "install.sh"

@@ -4,8 +4,7 @@ import pytest
 from benchmarks.fit_simulator import fit_cooling, fit_link, simulated_rms_c
 from placerd.core.errors import PlacerdError
 from placerd.simulation.boards import COOLINGS
-from placerd.simulation.traces import LINK_KINDS, Trace
-from placerd.simulation.traces_csv import read_traces
+from placerd.simulation.traces import LINK_KINDS, Trace, read_traces
 
 CLEAN = "trace,time_s,mbps\nhall,0,12.5\nhall,1,1250.25\nhall,2,0\n"
 HALL = {"hall": Trace.evenly([12.5, 1250.25, 0])}

@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from placerd.controllers.guard import ThermalGuard
-from placerd.controllers.sensors.power import model_for
+from placerd.controllers.sensors.meters import model_for
 from placerd.core.board import BoardSpec, FrequencyDomain, Reading
 
 LIMIT_C = 75.0

@@ -1,6 +1,6 @@
 import pytest
 
-from placerd.daemon.cluster.peer_failures import FORGET_AFTER_S, PATIENCE_S, PeerFailures
+from placerd.daemon.cluster.recruiting import FORGET_AFTER_S, PATIENCE_S, PeerFailures
 
 LATE_S = PATIENCE_S + 1
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from placerd.core.errors import ConfigError
 from placerd.daemon.config import file as config_file
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.file import KEYS, changed_keys, parse_address, salvage_config
-from placerd.support.addresses import Address
+from placerd.daemon.config.file import KEYS, changed_keys, salvage_config
+from placerd.support.addresses import Address, parse_address
 from tests.support.system import placerd
 
 REPOSITORY = Path(__file__).parents[3]

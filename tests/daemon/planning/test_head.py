@@ -6,7 +6,7 @@ from placerd.core.planner import Planner
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config, ControlConfig
 from placerd.daemon.planning.head import HeadPlanner
-from placerd.daemon.planning.policy_slot import PolicySlot
+from placerd.daemon.planning.policy_host import PolicySlot
 from placerd.daemon.status.parts import plan_fields
 from tests.support.observations import make_links, make_node, make_profile
 

@@ -7,8 +7,11 @@ from placerd.core.plan import Pin, Plan, Route
 from placerd.core.planner import Planner
 from placerd.daemon.children.policy_process import PolicyProcess
 from placerd.daemon.config.config import Config, ControlConfig
-from placerd.daemon.planning.policy_host import PROBLEM_CLEARS_AFTER_DECISIONS, PolicyHost
-from placerd.daemon.planning.policy_slot import PolicySlot
+from placerd.daemon.planning.policy_host import (
+    PROBLEM_CLEARS_AFTER_DECISIONS,
+    PolicyHost,
+    PolicySlot,
+)
 from tests.support.observations import make_observation
 from tests.support.waiting import wait_for
 

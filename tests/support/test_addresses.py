@@ -4,8 +4,7 @@ import stat
 import pytest
 
 from placerd.core.errors import PlacerdError
-from placerd.support.addresses import Address
-from placerd.support.sockets import listen_for_peers, listen_locally
+from placerd.support.addresses import Address, listen_for_peers, listen_locally
 
 
 def test_a_port_in_use_names_the_key():

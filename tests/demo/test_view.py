@@ -3,9 +3,8 @@ import io
 import pytest
 from rich.console import Console
 
-from placerd.demo.screen import screen_on
 from placerd.demo.story import CHAPTERS
-from placerd.demo.view import LiveView
+from placerd.demo.view import LiveView, screen_on
 from tests.demo.moments import moment, record_of
 
 

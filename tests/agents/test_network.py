@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from placerd.agents.normaliser import MAX_INPUT, Normaliser
+from placerd.agents.network import MAX_INPUT, Normaliser
 
 
 def test_batches_of_any_size_give_the_statistics_of_all_their_rows():
