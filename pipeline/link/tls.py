@@ -15,6 +15,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from placerd.support.files import memory_file
+
 # A Pi has no battery-backed clock. These are the first and last dates that X.509 can express.
 VALID_FROM = datetime.datetime(1950, 1, 1, tzinfo=datetime.UTC)
 VALID_UNTIL = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)
@@ -89,6 +91,7 @@ def _load_identity(context: ssl.SSLContext, key: Ed25519PrivateKey, certificate:
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     # The ssl module loads keys only from a path, so give it one that leads to memory.
-    with os.fdopen(os.memfd_create("placerd-identity"), "wb", buffering=0) as memory:
+    with memory_file("placerd-identity") as memory:
         memory.write(private + certificate)
+        memory.flush()
         context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}")

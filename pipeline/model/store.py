@@ -20,7 +20,7 @@ from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.store_package import pack, unpack
 from placerd.pipeline.protocol.codecs import Buffer
-from placerd.support.files import DRAFT_PATTERN, replacing
+from placerd.support.files import DRAFT_PATTERN, memory_file, replacing
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ class ModelStore:
             return _with_room(tempfile.TemporaryFile(), size)
         if size > psutil.virtual_memory().available // 2:
             raise ModelError(f"no room for a model of {size >> 20} MB in {self._folder}")
-        return os.fdopen(os.memfd_create("placerd-model"), "wb")
+        return memory_file("placerd-model")
 
     def _keep_unsaved(self, model_id: str, file: IO[bytes]) -> None:
         """These may be taking up memory, so only the latest of other nodes' models is kept."""
