@@ -2,8 +2,8 @@
 
     python benchmarks/fit_simulator.py FOLDER
 
-docs/simulation.md says where the measurements come from and how FOLDER is laid out. The exit
-status is 1 if a simulated board, with the figures that are committed, strays from its log.
+docs/internals/simulation.md says where the measurements come from and how FOLDER is laid out.
+The exit status is 1 if a simulated board, with the figures committed, strays from its log.
 """
 
 import itertools

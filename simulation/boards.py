@@ -1,7 +1,8 @@
 """The boards and coolings that the simulator knows. `benchmarks/fit_simulator.py` refits them.
 
 Heating is fitted to stressberry's logs (Nico Schlömer and contributors), and voltage and power to
-sbc-bench's (Thomas Kaiser and submitters). docs/simulation.md says which figures are assumed.
+sbc-bench's (Thomas Kaiser and submitters). docs/internals/simulation.md says which figures are
+assumed.
 """
 
 import math

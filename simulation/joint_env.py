@@ -51,7 +51,7 @@ class JointEnv(gymnasium.Env[Features, Action]):
 
     Each episode draws a training scenario, unless `scenario` makes them. With `control_socket` it
     drives that daemon's cluster instead, behind the guards, and `reset` leaves the boards as they
-    are. docs/simulation.md lists the actions and the features.
+    are. docs/internals/simulation.md lists the actions and the features.
     """
 
     def __init__(
