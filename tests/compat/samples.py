@@ -24,3 +24,12 @@ def losses(old, new, place=""):
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return losses(dict(enumerate(old)), dict(enumerate(new)), place)
     return [] if old == new else [f"{place} was {old!r} and is {new!r}"]
+
+
+def outline(document):
+    """JSON with only its keys left, and one item of each list, for `losses` to compare."""
+    if isinstance(document, dict):
+        return {key: outline(value) for key, value in document.items()}
+    if isinstance(document, list) and document and isinstance(document[0], dict):
+        return {"each": outline(document[0])}
+    return {}
