@@ -11,13 +11,13 @@ import msgspec
 import pytest
 import yaml
 
-from placerd.daemon.config_file import load_config, masked, parse_config
-from placerd.daemon.home_assistant import discovery_messages
-from placerd.daemon.metric_families import metric_families
-from placerd.daemon.protocol import Announcement, Offer
-from placerd.daemon.reload import RELOADABLE_KEYS
-from placerd.daemon.status import Status
-from placerd.pipeline.link_messages import LinkMessage
+from placerd.daemon.config.file import load_config, masked, parse_config
+from placerd.daemon.config.reload import RELOADABLE_KEYS
+from placerd.daemon.mqtt.home_assistant import discovery_messages
+from placerd.daemon.mqtt.protocol import Announcement, LeaseOffer
+from placerd.daemon.status.metric_families import metric_families
+from placerd.daemon.status.status import Status
+from placerd.pipeline.protocol.link_messages import LinkMessage
 from tests.compat import surface
 from tests.compat.samples import FIXTURES, losses
 from tests.support.statuses import busy_totals, head_status
@@ -51,7 +51,9 @@ def test_metrics_keep_their_types_and_labels():
 
 
 def test_messages_between_nodes_gain_only_optional_fields():
-    assert_kept("messages", surface.messages(announce=Announcement, plan=Offer, link=LinkMessage))
+    assert_kept(
+        "messages", surface.messages(announce=Announcement, plan=LeaseOffer, link=LinkMessage)
+    )
 
 
 def test_a_state_is_read_and_written_with_all_its_fields():
