@@ -7,6 +7,10 @@ EXPORT_VENV ?= build/export-venv
 CUDA_VENV ?= build/cuda-venv
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
+# The extras that install.sh installs.
+INSTALLED_EXTRAS := video
+# The extras whose lower bounds `make test-oldest` tries.
+BOUNDED_EXTRAS := demo sim video
 
 PACKAGES := admin agents cli controllers core daemon demo pipeline simulation support
 SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
@@ -17,6 +21,16 @@ DEMO := $(VENV)/demo.stamp
 DEV := $(VENV)/dev.stamp
 EXPORTER := $(EXPORT_VENV)/export.stamp
 CUDA := $(CUDA_VENV)/cuda.stamp
+UV := build/uv-venv/bin/uv
+RESOLVE := $(UV) pip compile --quiet --no-header --no-annotate --only-binary :all: \
+	--python-version 3.11 pyproject.toml
+
+# Many tests mostly wait, so more workers than cores pay. A file stays whole: its tests share daemons.
+WORKERS ?= 4
+PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+WITHOUT_TORCH := $(PARALLEL) -m 'not slow and not torch'
+HAVE_OWN_TARGET := tests/boards tests/chaos tests/compat tests/controllers tests/service \
+	tests/test_packaging.py tests/pipeline/model/test_zoo.py tests/pipeline/engines/test_cuda.py
 
 # ONNX Runtime would report each run to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
@@ -32,7 +46,7 @@ demo: $(DEMO) ## Two daemons on virtual Pis
 	$(BIN)/placerd demo $(ARGS)
 
 test: system-packages lint ## Lint, then all but the slow tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: $(DEV) build/typecheck ## ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -47,18 +61,39 @@ clean: ## Remove the venvs and all that was built
 	rm -rf $(VENV) build dist *.egg-info
 
 ##@ Longer checks
-.PHONY: test-service test-guide test-git-install test-boards test-cortex-a72 test-models
-.PHONY: test-cuda chaos soak fuzz
+.PHONY: test-all test-slow test-oldest test-newest test-compat test-service test-upgrade test-guide
+.PHONY: test-git-install test-boards test-cortex-a72 test-models test-cuda chaos soak fuzz
+
+test-all: ## Every test that needs no GPU; needs root, and takes hours
+	$(MAKE) --keep-going test test-slow test-oldest test-newest test-compat test-service \
+		test-upgrade test-guide test-git-install test-boards test-cortex-a72 test-models chaos fuzz soak
+	SUITE=trixie $(MAKE) test-service test-upgrade
+
+test-slow: system-packages $(DEV) ## The slow tests that have no target of their own
+	$(BIN)/pytest $(PARALLEL) -m slow $(HAVE_OWN_TARGET:%=--ignore=%) $(ARGS)
+
+test-oldest: system-packages build/oldest-venv/stamp ## Quick tests on Python 3.11 with the oldest libraries allowed
+	build/oldest-venv/bin/pytest $(WITHOUT_TORCH) $(ARGS)
+
+test-newest: system-packages newest-venv ## Quick tests on Python 3.13 with the newest libraries
+	build/newest-venv/bin/pytest $(WITHOUT_TORCH) $(ARGS)
+
+test-compat: system-packages $(DEV) ## Release 0.1.0 and this code in one cluster
+	$(BIN)/pytest -m slow tests/compat $(ARGS)
 
 test-service: $(DEV) ## The service under a real systemd; needs root. SUITE=trixie tries Debian 13
 	@.ci/system-packages fuse3 debootstrap
 	$(BIN)/pytest -m slow tests/service/test_systemd.py $(ARGS)
 
+test-upgrade: $(DEV) ## Upgrades from 0.1.0 and rollbacks, under a real systemd; needs root
+	@.ci/system-packages fuse3 debootstrap
+	$(BIN)/pytest -m slow tests/service/test_upgrade.py $(ARGS)
+
 test-guide: $(DEV) ## The commands of the README and the two-Pi guide, in containers; needs root
 	@.ci/system-packages fuse3 debootstrap iproute2
 	$(BIN)/pytest -m slow tests/service/test_guide.py $(ARGS)
 
-test-git-install: system-packages $(DEV) ## pip install of the committed tree, from a git URL
+test-git-install: system-packages $(DEV) ## The committed tree: pip install from git, and `make demo` in a clone
 	$(BIN)/pytest -m slow tests/test_packaging.py $(ARGS)
 
 test-boards: system-packages $(DEV) ## The guard under random loads, and restoring after random kills
@@ -126,7 +161,20 @@ bench-fit: $(DEV) ## The simulator's fit to public measurements: DATA=FOLDER
 	$(BIN)/python -m benchmarks.fit_simulator $(DATA)
 
 ##@ Generated files that are committed
-.PHONY: weights dashboard demo-picture
+.PHONY: constraints weights dashboard demo-picture
+
+# torch 2.9.1 is the one that install.sh picks for a Pi. Only what it depends on is pinned here.
+constraints: system-packages $(UV) ## Refresh constraints.txt, if the newest libraries pass the tests
+	echo '# The versions that install.sh installs. `make constraints` refreshes and tests them.' \
+		>build/constraints.txt
+	printf 'setuptools\ntorch==2.9.1\n' | $(RESOLVE) - $(INSTALLED_EXTRAS:%=--extra %) \
+		--python-platform aarch64-manylinux_2_36 --no-emit-package torch >>build/constraints.txt
+	.ci/check-wheels build/uv-venv/bin/pip build/constraints.txt
+	for version in 3.11 3.13; do \
+		$(call test_venv,build/pinned-venv,$$version,--constraint build/constraints.txt) && \
+		build/pinned-venv/bin/pytest $(WITHOUT_TORCH) $(ARGS) || exit 1; \
+	done
+	cp build/constraints.txt constraints.txt
 
 weights: $(DEV) ## Train agents/dqn.safetensors
 	OPENBLAS_NUM_THREADS=1 $(BIN)/placerd train --output build/checkpoints
@@ -150,6 +198,26 @@ $(DEMO): pyproject.toml | $(BIN)/pip
 $(DEV): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	@touch $@
+
+$(UV):
+	$(PYTHON) -m venv build/uv-venv
+	build/uv-venv/bin/pip install --quiet uv
+
+# A new venv for the tests, without torch: $(call test_venv,FOLDER,PYTHON VERSION,OPTIONS FOR UV)
+test_venv = python=$$(.ci/python $2) && \
+	$(UV) venv --quiet --clear --seed --python "$$python" $1 && \
+	$(UV) pip install --quiet --python $1 $3 --editable '.[test]'
+
+# Overrides and not constraints, since the demo's broker asks for later releases of a few.
+build/oldest-venv/stamp: pyproject.toml | $(UV)
+	$(RESOLVE) $(BOUNDED_EXTRAS:%=--extra %) --resolution lowest-direct --no-deps >build/oldest.txt
+	$(call test_venv,$(@D),3.11,--override build/oldest.txt)
+	@touch $@
+
+# Built each time, since the newest libraries change without any change here.
+.PHONY: newest-venv
+newest-venv: | $(UV)
+	$(call test_venv,build/newest-venv,3.13)
 
 $(EXPORTER):
 	$(PYTHON) -m venv $(EXPORT_VENV)
