@@ -36,17 +36,24 @@ pipeline:
   providers: [CPUExecutionProvider] # ONNX Runtime's, best first
   model_cache_mb: 4096        # disk for models
   session_cache_mb: 512       # memory for stages that a later plan may want again
+  max_run_s: auto             # one frame's run is ended after this; auto is far above the usual
 
 source:                       # feeds the model with no code; results go to the MQTT topic `result`
   uri: null                   # a folder of pictures, a video file, /dev/video0 or rtsp://...
   max_fps: null
-  task: classify              # or yolo, file.py:function
   loop: false                 # start a folder or a video again at its end
-  resize: null                # stretch, crop or letterbox; null is what the task usually needs
+  watch: false                # a folder: also read files that arrive later
+  camera_format: null         # V4L2, such as mjpeg
+  camera_size: null           # V4L2, such as 1280x720
+  first_frame_timeout_s: 30   # how long a camera may take to start
+  task: null                  # classify, yolo or file.py:function; null is what the model says
+  layout: auto                # yolo: yolov8, yolov5, yolox, end-to-end, rt-detr or deepstream
+  scores: auto                # classify: logits, or probabilities (which need not sum to 1)
+  resize: null                # stretch, crop or letterbox; null is what the model needs
   mean: null                  # three numbers for pixels scaled to 0..1; null as for resize
   std: null
   channel_order: rgb          # or bgr
-  labels: null                # a file of class names
+  labels: null                # a file of class names; null is those in the model
   top_k: 5                    # classify: how many classes to report
   min_score: 0.25             # yolo: the weakest box to report
   max_overlap: 0.45           # yolo: of two boxes that overlap more, the weaker goes
@@ -69,4 +76,4 @@ mqtt:
   home_assistant: false       # announce this node to Home Assistant
 
 metrics:
-  listen: "0.0.0.0:10847"     # /metrics and /healthz; null turns them off
+  listen: "0.0.0.0:10847"     # /metrics, /healthz and /readyz; null turns them off

@@ -18,7 +18,7 @@ from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.model.pictures import PICTURE, preprocess
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.protocol import codecs
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.source.frames import is_picture_file
 from tests.support import resnet
 

@@ -19,7 +19,7 @@ from PIL import Image
 from placerd.pipeline.model.pictures import PICTURE, preprocess
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.profiling.profiler import ALL_CODECS, profile_model, remeasure_transfers
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 
 RESNET18_ON_A_PI_MS = 199.0
 # Assumed: codecs gain less from a PC's wide vectors than convolutions do.

@@ -5,10 +5,11 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+import msgspec
+
 from placerd.controllers.board import Board
 from placerd.core.errors import PlacerdError
 from placerd.core.signing import Signer
-from placerd.daemon.children.source_handle import preprocessing_for
 from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.cluster.advertising import reachable_address
 from placerd.daemon.cluster.cluster import Cluster
@@ -18,6 +19,7 @@ from placerd.daemon.mqtt.home_assistant import discovery_messages
 from placerd.daemon.mqtt.protocol import Stamper, Topics
 from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.planning.policy_host import PolicySlot
+from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.support.addresses import Address, listen_locally, parse_address
 
@@ -106,7 +108,8 @@ def make_worker(
         client_fd=frames.fileno() if frames else None,
         model_path=str(pipeline.model) if pipeline.model else None,
         input_shapes=pipeline.input_shapes,
-        preprocessing=preprocessing_for(config.source),
+        task=msgspec.convert(msgspec.to_builtins(config.source, enc_hook=str), TaskSettings),
+        max_run_s=None if pipeline.max_run_s == "auto" else pipeline.max_run_s,
         link_fd=link.fileno() if link else None,
         cluster_name=config.cluster.name,
         cluster_key=key,

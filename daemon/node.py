@@ -57,8 +57,7 @@ class Node:
             self.meter.add_report(report)
             self._add_traffic(report.traffic, now_s)
         self.meter.expire(now_s)
-        if self.source and worker.profile:
-            self.source.feed(worker.profile)
+        if self.source:
             # What a live source had to drop is load that the worker never saw.
             dropped = self.source.take_dropped()
             self.meter.dropped += dropped

@@ -14,11 +14,12 @@ from PIL import Image
 from placerd.core.errors import PlacerdError
 from placerd.demo.feeder import Sample
 from placerd.demo.resnet import WeightsUnavailableError, build_resnet18
-from placerd.pipeline.model.graph import InputError, ModelGraph
+from placerd.pipeline.model.errors import InputError
+from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.model.pictures import PICTURE, picture_input, preprocess
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.protocol.codecs import Tensors
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.source.frames import MAX_PICTURE_BYTES
 
 # More than are ever in flight, so that a result in the wrong place cannot pass for the right one.

@@ -1,15 +1,16 @@
 """The way in for frames. Needs only NumPy and the standard library."""
 
+import json
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 
 from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, UnavailableError
 from placerd.pipeline.client_session import Answer, Session
-from placerd.pipeline.protocol.wire_arrays import PICTURE, Tensors
+from placerd.pipeline.protocol.wire_arrays import DESCRIPTION, PICTURE, Tensors
 
 DEFAULT_SOCKET = "/run/placerd/placerd.sock"
 MAX_IDLE_SESSIONS = 8
@@ -46,10 +47,20 @@ class Client:
 
     def infer(self, frame: Frame) -> Tensors:
         """The model's outputs for one frame."""
+        return self._ask(lambda session: _submit(session, frame))
+
+    def describe(self) -> dict[str, Any]:
+        """What the model takes and gives: its `inputs`, `outputs`, `task` and `labels`."""
+        answer = self._ask(lambda session: session.request({"type": "describe"}))
+        description: dict[str, Any] = json.loads(answer[DESCRIPTION].tobytes())
+        labels = {int(number): label for number, label in description["labels"].items()}
+        return description | {"labels": labels}
+
+    def _ask(self, send: Callable[[Session], None]) -> Tensors:
         session = self._borrow()
         answer = None
         try:
-            _submit(session, frame)
+            send(session)
             answer = session.next_answer()
         finally:
             # Hanging up tells the worker to forget a frame that nobody waits for any more.

@@ -71,10 +71,13 @@ class Session:
         except WireError as error:
             self.reject(str(error))
             return
-        frame_id = next(self._ids)
-        header = json.dumps({"type": "frame", "id": frame_id, "arrays": layout}).encode()
         # A copy, because a camera may reuse its buffer before the frame has to be sent again.
         body = b"".join(buffers)  # type: ignore[arg-type]
+        self.request({"type": "frame", "arrays": layout}, body)
+
+    def request(self, fields: Mapping[str, Any], body: bytes = b"") -> None:
+        frame_id = next(self._ids)
+        header = json.dumps({**fields, "id": frame_id}).encode()
         with self._lock:
             self._add(frame_id, _Frame(header, body, len(body), time.monotonic() + self._timeout_s))
             self._write()

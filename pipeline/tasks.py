@@ -11,7 +11,7 @@ import numpy as np
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.model.picture_geometry import Size, place
 from placerd.pipeline.protocol.codecs import Array, Tensors
-from placerd.pipeline.protocol.source_messages import SourceSettings
+from placerd.pipeline.protocol.description import TaskSettings
 from placerd.support.user_code import blamed_on, load_function
 
 MAX_CANDIDATES = 3000
@@ -45,20 +45,21 @@ class Picture:
 Task = Callable[[Tensors, Picture], Any]
 
 
-def load_task(settings: SourceSettings) -> Task:
-    if settings.task == "classify":
+def load_task(settings: TaskSettings) -> Task:
+    if settings.task is None or settings.task == "classify":
         return functools.partial(classify, top_k=settings.top_k)
     if settings.task == "yolo":
         return functools.partial(
             yolo, min_score=settings.min_score, max_overlap=settings.max_overlap
         )
-    function = load_function(settings.task)
+    spec = settings.task
+    function = load_function(spec)
 
     def users_task(outputs: Tensors, picture: Picture) -> Any:
-        with blamed_on(settings.task):
+        with blamed_on(spec):
             result = msgspec.json.encode(function(outputs, picture), enc_hook=_from_numpy)
         if len(result) > MAX_RESULT_BYTES:
-            raise TaskError(f"{settings.task} returned over {MAX_RESULT_BYTES >> 20} MB of JSON")
+            raise TaskError(f"{spec} returned over {MAX_RESULT_BYTES >> 20} MB of JSON")
         return msgspec.json.decode(result)
 
     return users_task

@@ -6,17 +6,14 @@ import threading
 import msgspec
 
 from placerd.core.problem import Problem
-from placerd.core.profile import ModelProfile
-from placerd.daemon.config.config import Config, SourceConfig
+from placerd.daemon.config.config import Config
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import Topics
-from placerd.pipeline.protocol import source_messages
-from placerd.pipeline.protocol.messages import Preprocessing
 from placerd.pipeline.protocol.source_messages import (
+    CameraSettings,
     SourceDropped,
     SourceEvent,
     SourceFailed,
-    SourceOrders,
     SourceResult,
     SourceSettings,
 )
@@ -26,16 +23,6 @@ log = logging.getLogger(__name__)
 
 BROKER_RETRY_S = 0.05
 _WAITING = Problem(code="source", message="source.uri waits until the broker takes its results.")
-
-
-def preprocessing_for(source: SourceConfig) -> Preprocessing:
-    return source_messages.preprocessing_for(
-        source.task,
-        resize=source.resize,
-        mean=source.mean,
-        std=source.std,
-        channel_order=source.channel_order,
-    )
 
 
 class SourceHandle:
@@ -49,14 +36,10 @@ class SourceHandle:
         settings = SourceSettings(
             uri=uri,
             socket_path=str(config.node.frame_socket),
-            task=source.task,
             max_fps=source.max_fps,
             loop=source.loop,
-            labels=str(source.labels) if source.labels else None,
-            top_k=source.top_k,
-            min_score=source.min_score,
-            max_overlap=source.max_overlap,
-            preprocessing=preprocessing_for(source),
+            watch=source.watch,
+            camera=msgspec.convert(source, CameraSettings, from_attributes=True),
         )
         self._read_once = not (source.loop or settings.is_live)
         if broker is None:
@@ -67,10 +50,6 @@ class SourceHandle:
             event_type=SourceEvent,
             on_event=self._on_event,
         )
-
-    def feed(self, profile: ModelProfile) -> None:
-        """Let the source begin, now that the model's input is known."""
-        self.child.order(SourceOrders(picture_size=profile.picture_size))
 
     def take_dropped(self) -> int:
         with self._counting:

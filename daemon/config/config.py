@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 
 from placerd.core.observation import Objective
 from placerd.core.plan import Precision
+from placerd.pipeline.protocol.description import OutputLayout, Resize, ScoreKind
 
 DEFAULT_CONFIG_PATH = Path("/etc/placerd/config.yaml")
 
@@ -65,15 +66,16 @@ class PipelineConfig(Section, frozen=True):
     providers: Annotated[tuple[str, ...], Meta(min_length=1)] = ("CPUExecutionProvider",)
     model_cache_mb: Size = 4096
     session_cache_mb: Annotated[int, Meta(ge=0)] = 512
+    max_run_s: Positive | Literal["auto"] = "auto"
 
 
 class SourceConfig(Section, frozen=True):
     uri: str | None = None
     max_fps: Positive | None = None
-    task: str = "classify"
+    task: str | None = None
     loop: bool = False
-    resize: Literal["stretch", "crop", "letterbox"] | None = None
-    """None, here and for `mean` and `std`: what the task's models usually expect."""
+    resize: Resize | None = None
+    """None, here and for `task`, `mean` and `std`: what the model's metadata or task implies."""
     mean: tuple[float, float, float] | None = None
     std: tuple[Positive, Positive, Positive] | None = None
     channel_order: Literal["rgb", "bgr"] = "rgb"
@@ -81,6 +83,12 @@ class SourceConfig(Section, frozen=True):
     top_k: Size = 5
     min_score: Annotated[float, Meta(ge=0, le=1)] = 0.25
     max_overlap: Annotated[float, Meta(ge=0, le=1)] = 0.45
+    layout: OutputLayout = "auto"
+    scores: ScoreKind = "auto"
+    watch: bool = False
+    camera_format: str | None = None
+    camera_size: str | None = None
+    first_frame_timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 30.0
 
 
 class ClusterConfig(Section, frozen=True):

@@ -36,6 +36,8 @@ def conflicts(config: Config) -> Iterator[Fault]:
         yield "hardware.min_frequency_mhz", "is above hardware.max_frequency_mhz"
     if config.source.uri and not config.pipeline.model:
         yield "source.uri", "has no model to feed; set pipeline.model"
+    if config.source.watch and config.source.loop:
+        yield "source.watch", "reads each file once, so it does not go with source.loop"
     if mqtt.password_file and not mqtt.username:
         yield "mqtt.password_file", "needs mqtt.username too"
     if mqtt.ca_file and not mqtt.tls:
@@ -71,7 +73,7 @@ def _named_files(config: Config) -> dict[str, Path | None]:
         "control.policy": _plugin_file(config.control.policy),
         "agent.checkpoint": config.agent.checkpoint,
         "pipeline.model": config.pipeline.model,
-        "source.task": _plugin_file(config.source.task),
+        "source.task": _plugin_file(config.source.task or ""),
         "source.labels": config.source.labels,
         "mqtt.ca_file": config.mqtt.ca_file,
     }
@@ -143,6 +145,13 @@ def _uri(text: str, folder: Path) -> str:
     return text if "://" in text else str(resolve_path(text, folder))
 
 
+def _camera_size(text: str, _: Path) -> str:
+    match = re.fullmatch(r"([1-9][0-9]{0,4}) *[xX×] *([1-9][0-9]{0,4})", text)
+    if not match:
+        raise BadValueError(f"{quote(text)} is not a width and a height, such as 1280x720")
+    return f"{match[1]}x{match[2]}"
+
+
 def _program(text: str, folder: Path) -> str:
     return str(resolve_path(text, folder)) if "/" in text else text
 
@@ -155,6 +164,7 @@ _RULES: dict[str, Callable[[Any, Path], object]] = {
     "control.policy": partial(_choice_or_plugin, BUILT_IN_POLICIES, "file.py:Class"),
     "source.uri": _uri,
     "source.task": partial(_choice_or_plugin, TASKS, "file.py:function"),
+    "source.camera_size": _camera_size,
     "cluster.name": _name,
     "cluster.listen": _address,
     "cluster.advertise": partial(_address, default_port=0),

@@ -12,8 +12,8 @@ from placerd.core.plan import Span
 from placerd.pipeline.engines.memory import available_bytes
 from placerd.pipeline.engines.providers import CPU_ONLY, open_session, usable_providers
 from placerd.pipeline.engines.stages_int8 import flip, make_ends_unsigned
+from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import WEIGHT_COPIES, ModelGraph
-from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.store_package import Package
 from placerd.pipeline.protocol.codecs import Tensors
 

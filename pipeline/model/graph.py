@@ -7,20 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, helper
 
-from placerd.core.errors import PlacerdError
 from placerd.core.plan import Span
 from placerd.pipeline.model.cuts import multiplications
 from placerd.pipeline.model.cuts_shapes import Shape, Sizes, dtype_of, shape_of, usual_shape
-from placerd.pipeline.model.graph_walk import Dataflow, ModelError, tensor_bytes
+from placerd.pipeline.model.errors import InputError, ModelError
+from placerd.pipeline.model.graph_walk import Dataflow, tensor_bytes
 from placerd.pipeline.model.store_package import Package
 from placerd.pipeline.protocol.codecs import Tensors
 
 # While it builds a session, ONNX Runtime holds the weights as read and as rearranged.
 WEIGHT_COPIES = 2
-
-
-class InputError(PlacerdError):
-    """A frame is not what the model takes."""
 
 
 @dataclass(frozen=True)

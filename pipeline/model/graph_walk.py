@@ -8,11 +8,7 @@ from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from placerd.core.errors import PlacerdError
-
-
-class ModelError(PlacerdError):
-    """A model cannot be read, stored, built or run."""
+from placerd.pipeline.model.errors import ModelError
 
 
 def nested(message: Any, kind: type[Any]) -> Iterator[Any]:

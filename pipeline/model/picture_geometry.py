@@ -6,7 +6,6 @@ import numpy as np
 
 from placerd.pipeline.protocol.codecs import Array
 
-FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 # ImageNet classifiers are scored on the middle 224 pixels of 256.
 CROP_RATIO = 224 / 256
 

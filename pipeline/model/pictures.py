@@ -3,20 +3,19 @@
 Such a frame is one uint8 array, named `PICTURE`: a picture file, or height × width × RGB.
 """
 
-import io
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from placerd.pipeline.model.graph import InputError, ModelGraph
-from placerd.pipeline.model.picture_geometry import FORMATS, Size, place
+from placerd.pipeline.model.errors import InputError
+from placerd.pipeline.model.graph import ModelGraph
+from placerd.pipeline.model.picture_files import open_picture
+from placerd.pipeline.model.picture_geometry import Size, place
 from placerd.pipeline.protocol.codecs import Array, Tensors
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.wire_arrays import PICTURE as PICTURE
 
-# A phone's 50-megapixel photograph passes; a small file that claims gigabytes does not.
-MAX_PIXELS = 64_000_000
 # The grey with which YOLO models are trained.
 LETTERBOX_GREY = (114, 114, 114)
 
@@ -61,30 +60,6 @@ def preprocess(tensors: Tensors, graph: ModelGraph, settings: Preprocessing) -> 
     return {wanted.name: as_tensor(picture, wanted, settings)}
 
 
-def open_picture(array: Array, *, at_least: Size | None = None) -> Image.Image:
-    """Upright and in RGB. With `at_least`, a large JPEG may be decoded at a smaller size."""
-    if array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] == 3 and array.size:
-        return Image.fromarray(array)
-    if array.dtype != np.uint8 or array.ndim != 1:
-        raise InputError(
-            "expected a picture file or a uint8 array of height × width × 3, "
-            f"but got {array.dtype}{list(array.shape)}"
-        )
-    try:
-        picture: Image.Image = Image.open(io.BytesIO(array.tobytes()), formats=FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
-            raise ValueError(f"{picture.width}×{picture.height} pixels are too many")
-        if at_least:
-            # Twice the size, so that the resize that follows still smooths as it would have.
-            picture.draft("RGB", (2 * max(at_least),) * 2)
-        ImageOps.exif_transpose(picture, in_place=True)
-        return _in_rgb(picture)
-    except UnidentifiedImageError as error:
-        raise InputError(f"the picture is none of {', '.join(FORMATS)}") from error
-    except Exception as error:
-        raise InputError(f"cannot read the picture: {error}") from error
-
-
 def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessing) -> Array:
     """Normalised for a model that takes floats; the plain pixels for one that takes integers."""
     bands = picture.convert("L").split() if wanted.channels == 1 else picture.split()
@@ -99,17 +74,6 @@ def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessin
         planes = planes.astype(np.int16) - 128
     laid_out = planes if wanted.channels_first else planes.transpose(1, 2, 0)
     return np.ascontiguousarray(laid_out[np.newaxis], wanted.dtype)
-
-
-def _in_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I;16"):
-        # Pillow's own conversion would clip everything above 255 to white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    picture.load()
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 def _fit(picture: Image.Image, size: Size, settings: Preprocessing) -> Image.Image:

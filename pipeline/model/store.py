@@ -16,8 +16,8 @@ from typing import IO
 
 import psutil
 
+from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import ModelGraph
-from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.store_package import pack, unpack
 from placerd.pipeline.protocol.codecs import Buffer
 from placerd.support.files import DRAFT_PATTERN, memory_file, replacing

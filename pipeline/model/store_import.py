@@ -10,7 +10,8 @@ from pathlib import Path
 import onnx
 from onnx import GraphProto, ModelProto, TensorProto, inliner, numpy_helper, version_converter
 
-from placerd.pipeline.model.graph_walk import Dataflow, ModelError, nested, weight_names
+from placerd.pipeline.model.errors import ModelError
+from placerd.pipeline.model.graph_walk import Dataflow, nested, weight_names
 
 # Smaller tensors stay in the graph, because shape inference reads their values.
 MIN_DETACHED_BYTES = 1024

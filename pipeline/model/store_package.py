@@ -15,7 +15,8 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from placerd.pipeline.model.cuts import find_cuts
 from placerd.pipeline.model.cuts_shapes import dtype_of, infer_types
-from placerd.pipeline.model.graph_walk import ModelError, nested
+from placerd.pipeline.model.errors import ModelError
+from placerd.pipeline.model.graph_walk import nested
 from placerd.pipeline.model.store_import import Weights, read_onnx
 
 FORMAT_VERSION = 1

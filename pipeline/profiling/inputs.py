@@ -6,12 +6,12 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from placerd.pipeline.engines.memory import available_bytes
+from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import ModelGraph
-from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.model.pictures import as_tensor, picture_input
 from placerd.pipeline.protocol.codecs import Array, Tensors
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 
 _DISCS = 3000
 

@@ -18,14 +18,14 @@ from placerd.core.profile import Block, ModelProfile
 from placerd.pipeline.engines.memory import available_bytes
 from placerd.pipeline.engines.providers import CPU_ONLY, usable_providers
 from placerd.pipeline.engines.stages import StageSession
+from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import ModelGraph
-from placerd.pipeline.model.graph_walk import ModelError
 from placerd.pipeline.model.pictures import picture_input, preprocess
 from placerd.pipeline.profiling import cache
 from placerd.pipeline.profiling.inputs import made_up_inputs, made_up_tensor
 from placerd.pipeline.profiling.transfers import CodecMeter, resized, total_bytes
 from placerd.pipeline.protocol.codecs import Tensors
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 
 # Long enough to span several periods of a CPU quota or of the scheduler.
 BATCH_S = 0.1

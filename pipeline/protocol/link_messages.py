@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from placerd.core.names import NAME_PATTERN
 from placerd.core.observation import HopSample, Link, StageSample
 from placerd.core.plan import MAX_NODES, Stage
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 
 NodeName = Annotated[str, Meta(pattern=NAME_PATTERN)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]

@@ -3,27 +3,16 @@
 Orders describe a wanted state, not a step towards it, so a restarted worker needs only the latest.
 """
 
-from typing import Literal
-
 from msgspec import Struct, field
 
 from placerd.core.observation import Link, Traffic
 from placerd.core.plan import Precision, Route, Span
 from placerd.core.profile import ModelProfile
+from placerd.pipeline.protocol.description import TaskSettings
 from placerd.support.addresses import Address
 
 # Upper bounds of the latency histogram; one more count follows for all that is slower.
 LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
-
-
-class Preprocessing(Struct, frozen=True, kw_only=True):
-    """How a picture becomes the model's input. The size comes from the model."""
-
-    resize: Literal["stretch", "crop", "letterbox"] = "stretch"
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
-    """Applied, like `mean`, to pixels scaled to 0..1."""
-    channel_order: Literal["rgb", "bgr"] = "rgb"
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
@@ -42,7 +31,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     """The local socket, already listening. Control owns it so that it outlives a worker."""
     model_path: str | None = None
     input_shapes: dict[str, tuple[int, ...]] = {}
-    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    task: TaskSettings = field(default_factory=TaskSettings)
+    max_run_s: float | None = None
+    """None: far above the profiled time."""
 
     link_fd: int | None = None
     """The tensor link's TCP socket, already listening. None without a cluster key."""

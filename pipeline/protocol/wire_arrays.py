@@ -13,6 +13,7 @@ Layout = Sequence[tuple[str, str, Sequence[int]]]
 """The name, type and shape of each array, in the body's order."""
 
 PICTURE = "__picture__"
+DESCRIPTION = "__description__"
 ALIGNMENT_BYTES = 16
 # Together these keep any layout within the limit on a header.
 MAX_ARRAYS = 512

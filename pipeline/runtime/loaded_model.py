@@ -15,7 +15,8 @@ from placerd.pipeline.engines.memory import allowance_bytes, available_bytes
 from placerd.pipeline.engines.stages import StageCache, StageSession
 from placerd.pipeline.model import pictures
 from placerd.pipeline.model.graph import ModelGraph
-from placerd.pipeline.protocol.messages import ModelStatus, Preprocessing, Trying
+from placerd.pipeline.protocol.description import Preprocessing
+from placerd.pipeline.protocol.messages import ModelStatus, Trying
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 import math
 import os
 import queue
@@ -14,17 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from PIL import ExifTags, Image
-
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.model.picture_geometry import FORMATS
+from placerd.pipeline.model.errors import InputError
+from placerd.pipeline.model.picture_files import PICTURE_SUFFIXES, upright_size
 from placerd.pipeline.protocol.codecs import Array
 
 T = TypeVar("T")
 
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
 MAX_PICTURE_BYTES = 64 << 20
-_QUARTER_TURNS = (5, 6, 7, 8)
 
 
 class SourceError(PlacerdError):
@@ -48,13 +44,6 @@ class SourceFrame:
     position_s: float | None = None
 
 
-def shown(uri: str) -> str:
-    """Fit for a log: cameras take their passwords before the host, in the path or in the query."""
-    scheme, separator, rest = uri.partition("://")
-    host = re.split("[/?#]", rest.rpartition("@")[2])[0]
-    return f"{scheme}://{host}" if separator else uri
-
-
 def is_picture_file(path: Path) -> bool:
     return path.suffix.lower() in PICTURE_SUFFIXES and not path.name.startswith(".")
 
@@ -73,13 +62,9 @@ def picture_frames(path: Path) -> Iterator[SourceFrame]:
 def file_content(file: bytes) -> Content:
     """Reads only the picture's header."""
     try:
-        with Image.open(io.BytesIO(file), formats=FORMATS) as picture:
-            # Not `picture.getexif()`, for which Pillow decodes the whole of a PNG.
-            turned = Image.Image.getexif(picture).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            width, height = picture.size
-    except Exception as error:
-        raise SourceError("it is not a picture, or is damaged or far too large") from error
-    return Content(file, (height, width) if turned else (width, height))
+        return Content(file, upright_size(file))
+    except InputError as error:
+        raise SourceError(str(error)) from error
 
 
 def paced(frames: Iterable[SourceFrame], max_fps: float | None) -> Iterator[SourceFrame]:

@@ -24,10 +24,10 @@ from placerd.pipeline.protocol.source_messages import (
     SourceDropped,
     SourceEvent,
     SourceFailed,
-    SourceOrders,
     SourceResult,
     SourceSettings,
 )
+from placerd.pipeline.results import ResultReader
 from placerd.pipeline.source.frames import (
     Content,
     SourceError,
@@ -36,13 +36,11 @@ from placerd.pipeline.source.frames import (
     newest,
     paced,
     picture_frames,
-    shown,
     thinned,
 )
-from placerd.pipeline.tasks import Picture, Task, load_task
-from placerd.pipeline.tasks_labels import read_labels
 from placerd.support.backoff import delays_s
 from placerd.support.child import connect_to_parent
+from placerd.support.uris import shown
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +50,8 @@ RETRY_DELAYS_S = (0.5, 30.0)
 class Source:
     """Runs one source's frames through the model, and reports each outcome."""
 
-    def __init__(
-        self, settings: SourceSettings, model_size: Size, send: Callable[[SourceEvent], None]
-    ) -> None:
+    def __init__(self, settings: SourceSettings, send: Callable[[SourceEvent], None]) -> None:
         self._settings = settings
-        self._model_size = model_size
         self._send = send
         local = settings.uri.startswith("file://")
         self._uri = unquote(settings.uri.removeprefix("file://")) if local else settings.uri
@@ -82,35 +77,29 @@ class Source:
             time.sleep(next(delays))
 
     def _run_once(self) -> None:
-        settings = self._settings
-        task = load_task(settings)
-        labels = read_labels(Path(settings.labels)) if settings.labels else {}
         waiting: collections.deque[tuple[SourceResult, Size]] = collections.deque()
         # No timeout: while the worker is away a folder should wait, and a live source drops.
-        with Client(settings.socket_path, timeout_s=None) as client:
-            for answer in client.stream(_loaded(self._frames(), waiting), return_errors=True):
+        with Client(self._settings.socket_path, timeout_s=None) as client:
+            reader = ResultReader(client)
+            frames = _loaded(self._frames(reader.input_size), waiting)
+            for answer in client.stream(frames, return_errors=True):
                 blank, size = waiting.popleft()
-                picture = Picture(
-                    name=blank.name,
-                    size=size,
-                    input_size=self._model_size,
-                    resize=settings.preprocessing.resize,
-                    labels=labels,
-                )
-                self._send(_completed(blank, answer, picture, task))
+                self._send(_completed(blank, answer, size, reader))
                 self._results += 1
 
-    def _frames(self) -> Iterable[tuple[int, SourceFrame]]:
+    def _frames(self, model_size: Size) -> Iterable[tuple[int, SourceFrame]]:
         settings = self._settings
         if self._live:
-            frames = thinned(self._read(), settings.max_fps)
+            frames = thinned(self._read(model_size), settings.max_fps)
             numbered = ((next(self._numbers), frame) for frame in frames)
             return newest(numbered, on_drop=lambda: self._send(SourceDropped(1)))
         passes = itertools.count() if settings.loop else range(1)
-        frames = paced((frame for _ in passes for frame in self._read()), settings.max_fps)
+        frames = paced(
+            (frame for _ in passes for frame in self._read(model_size)), settings.max_fps
+        )
         return ((next(self._numbers), frame) for frame in frames)
 
-    def _read(self) -> Iterator[SourceFrame]:
+    def _read(self, model_size: Size) -> Iterator[SourceFrame]:
         uri = self._uri
         if "://" not in uri and not os.path.exists(uri):  # noqa: PTH110 (it never raises)
             raise SourceError(f"{uri} does not exist, or placerd's user may not reach it")
@@ -123,7 +112,7 @@ class Source:
             raise SourceError(
                 f"{shown(uri)} needs PyAV. In placerd's source folder, run: pip install '.[video]'"
             ) from error
-        yield from video_frames(uri, self._model_size)
+        yield from video_frames(uri, model_size)
         if self._live:
             raise SourceError(f"{shown(uri)} ended")
 
@@ -146,26 +135,20 @@ def _loaded(
 
 
 def _completed(
-    blank: SourceResult, answer: Tensors | FrameError, picture: Picture, task: Task
+    blank: SourceResult, answer: Tensors | FrameError, size: Size, reader: ResultReader
 ) -> SourceResult:
     if isinstance(answer, FrameError):
         return replace(blank, error=blank.error or str(answer))
     try:
-        return replace(blank, result=task(answer, picture))
+        return replace(blank, result=reader.read(answer, name=blank.name, size=size))
     except PlacerdError as error:
         return replace(blank, error=str(error))
 
 
 def main() -> None:
     channel = connect_to_parent()
-    settings = channel.receive(SourceSettings)
-    model_size = channel.receive(SourceOrders).picture_size
-    if model_size is None:
-        reason = "the model must take one picture, as [1, 3, height, width] or channels last"
-        channel.send(SourceFailed(f"source.uri cannot be used: {reason}"))
-    else:
-        Source(settings, model_size, channel.send).run()
-        log.info("the source has finished")
+    Source(channel.receive(SourceSettings), channel.send).run()
+    log.info("the source has finished")
     # A child that exits is restarted, and would read everything again.
     signal.pause()
 

@@ -10,13 +10,8 @@ from av.container import InputContainer
 
 from placerd.pipeline.model.picture_geometry import CROP_RATIO, Size
 from placerd.pipeline.protocol.source_messages import is_camera
-from placerd.pipeline.source.frames import (
-    Content,
-    SourceError,
-    SourceFrame,
-    file_content,
-    shown,
-)
+from placerd.pipeline.source.frames import Content, SourceError, SourceFrame, file_content
+from placerd.support.uris import shown
 
 # A camera that has gone away keeps its connection open and silent.
 TIMEOUT_S = 10.0

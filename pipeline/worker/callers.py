@@ -28,6 +28,12 @@ class FrameHeader(_ClientMessage, frozen=True, tag="frame"):
     arrays: list[tuple[str, str, list[int]]]
 
 
+class Describe(_ClientMessage, frozen=True):
+    """Asks what the model takes and gives. It is answered like a frame, with JSON in an array."""
+
+    id: Annotated[int, Meta(ge=0, le=1 << 62)]
+
+
 class Started(_ClientMessage, frozen=True):
     id: int
 
@@ -52,7 +58,7 @@ class Goodbye(_ClientMessage, frozen=True):
     reason: str
 
 
-_DECODER = msgspec.json.Decoder(FrameHeader)
+_DECODER = msgspec.json.Decoder(FrameHeader | Describe)
 
 
 class Job:
@@ -89,7 +95,7 @@ class Job:
         self._waiting = False
 
 
-class Caller(Connection[FrameHeader]):
+class Caller(Connection[FrameHeader | Describe]):
     def __init__(self, connection: socket.socket, listener: "ClientListener") -> None:
         super().__init__(connection, _DECODER)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
@@ -107,7 +113,10 @@ class Caller(Connection[FrameHeader]):
         if not self.unsent_messages:
             self.send(Delayed(reason))
 
-    def on_message(self, header: FrameHeader, body: memoryview) -> None:
+    def on_message(self, header: FrameHeader | Describe, body: memoryview) -> None:
+        if isinstance(header, Describe):
+            self._listener.on_describe(Job(self, header.id, {}))
+            return
         try:
             inputs = wire_arrays.unpack(header.arrays, body)
         except WireError as error:
@@ -129,8 +138,9 @@ class Caller(Connection[FrameHeader]):
 class ClientListener:
     """Takes in callers, and hands their frames to `on_job`."""
 
-    def __init__(self, on_job: Callable[[Job], None]) -> None:
+    def __init__(self, on_job: Callable[[Job], None], on_describe: Callable[[Job], None]) -> None:
         self.on_job = on_job
+        self.on_describe = on_describe
         self.callers: set[Caller] = set()
 
     async def listen(self, listener_fd: int) -> None:

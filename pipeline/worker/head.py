@@ -1,12 +1,17 @@
 """A worker as a head: loads its own model, and takes frames for it."""
 
+import asyncio
 import time
 from collections import deque
 from pathlib import Path
 from weakref import WeakSet
 
+import msgspec
+import numpy as np
+
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Link
+from placerd.pipeline.describe import describe, preprocessing_for
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol.link_messages import (
@@ -19,6 +24,7 @@ from placerd.pipeline.protocol.link_messages import (
     WorkResult,
 )
 from placerd.pipeline.protocol.messages import ModelRefused, ModelStatus, Profiled
+from placerd.pipeline.protocol.wire_arrays import DESCRIPTION
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.runtime.model_transfer import Uploads
@@ -34,9 +40,11 @@ class HeadWorker:
     """Until the model is loaded and timed, frames wait."""
 
     def __init__(self, context: WorkerContext) -> None:
-        self.listener = ClientListener(self._on_job)
+        self.listener = ClientListener(self._on_job, self._on_describe)
         self._context = context
         self._waiting: deque[Job] = deque()
+        self._describing: deque[Job] = deque()
+        self._describer: asyncio.Task[None] | None = None
         self._refusal = None if context.settings.model_path else NO_MODEL
         self._model: LoadedModel | None = None
         self._dispatcher: Dispatcher | None = None
@@ -69,6 +77,7 @@ class HeadWorker:
             self._refusal = reason_for(error)
             self._context.emit(ModelRefused(self._refusal))
         self._pump()
+        self._describe_soon()
 
     def follow_orders(self) -> None:
         for link in self._context.links.dialled.values():
@@ -78,13 +87,14 @@ class HeadWorker:
         self._pump()
 
     def tick(self, now_s: float) -> None:
-        for job in [job for job in self._waiting if job.abandoned]:
-            self._waiting.remove(job)
+        for jobs in (self._waiting, self._describing):
+            for job in [job for job in jobs if job.abandoned]:
+                jobs.remove(job)
         if self._dispatcher:
             self._dispatcher.tick(now_s)
-        if self._waiting:
+        if self._waiting or (self._describing and not self._model):
             reason = self._reason_for_delay()
-            for caller in {job.caller for job in self._waiting}:
+            for caller in {job.caller for job in (*self._waiting, *self._describing)}:
                 caller.explain_delay(reason)
 
     def on_link_changed(self, link: PeerLink) -> None:
@@ -121,10 +131,11 @@ class HeadWorker:
         )
         size_bytes, _ = context.store.chunks(model_id)
         context.emit(Profiled(profile))
-        self._offer = ModelOffer(model_id, size_bytes, graph.input_shapes, settings.preprocessing)
+        preprocessing = preprocessing_for(graph, settings.task)
+        self._offer = ModelOffer(model_id, size_bytes, graph.input_shapes, preprocessing)
         self._uploads = Uploads(context.store, model_id)
-        self._model = LoadedModel(graph, settings.preprocessing, context, on_change=self._pump)
-        self._reprofiler = Reprofiler(context, graph, profile)
+        self._model = LoadedModel(graph, preprocessing, context, on_change=self._pump)
+        self._reprofiler = Reprofiler(context, graph, profile, preprocessing)
         self._dispatcher = Dispatcher(
             context, self._model, profile, waiting=self._waiting, on_delivered=self._on_delivered
         )
@@ -140,6 +151,28 @@ class HeadWorker:
         self._context.tally.offered_frames += 1
         self._waiting.append(job)
         self._pump()
+
+    def _on_describe(self, job: Job) -> None:
+        self._describing.append(job)
+        self._describe_soon()
+
+    def _describe_soon(self) -> None:
+        if (self._model or self._refusal) and (self._describer is None or self._describer.done()):
+            self._describer = asyncio.create_task(self._describe_to_all())
+
+    async def _describe_to_all(self) -> None:
+        while self._describing:
+            job = self._describing.popleft()
+            try:
+                if self._model is None:
+                    raise PlacerdError(self._refusal)
+                graph, task = self._model.graph, self._context.settings.task
+                content = msgspec.json.encode(await asyncio.to_thread(describe, graph, task))
+            except PlacerdError as error:
+                job.fail(reason_for(error))
+            else:
+                job.start()
+                job.succeed({DESCRIPTION: np.frombuffer(content, np.uint8)})
 
     def _on_delivered(self, job: Job, timings: FrameTimings) -> None:
         for link in timings.links:

@@ -13,6 +13,7 @@ from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol import codecs, wire
 from placerd.pipeline.protocol.codecs import Tensors
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.messages import Profiled
 from placerd.pipeline.runtime.context import WorkerContext
 
@@ -28,7 +29,14 @@ _TELLING_CODECS: tuple[Codec, ...] = ("raw", "zstd")
 
 
 class Reprofiler:
-    def __init__(self, context: WorkerContext, graph: ModelGraph, profile: ModelProfile) -> None:
+    def __init__(
+        self,
+        context: WorkerContext,
+        graph: ModelGraph,
+        profile: ModelProfile,
+        preprocessing: Preprocessing,
+    ) -> None:
+        self._preprocessing = preprocessing
         self._context = context
         self._graph = graph
         self._profile = profile
@@ -69,7 +77,7 @@ class Reprofiler:
             self._profile,
             self._graph,
             frame,
-            preprocessing=settings.preprocessing,
+            preprocessing=self._preprocessing,
             threads=settings.threads,
             providers=settings.providers,
         )

@@ -15,7 +15,8 @@ from PIL import Image
 from placerd.pipeline import Client, FrameError, FrameTimeoutError, UnavailableError
 from placerd.pipeline.client_session import GIVE_UP_AFTER_DEATHS
 from placerd.pipeline.protocol import wire
-from placerd.pipeline.protocol.messages import ModelRefused, Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
+from placerd.pipeline.protocol.messages import ModelRefused
 from placerd.pipeline.worker.callers import MAX_CALLERS
 from tests.support.load import Load
 from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model

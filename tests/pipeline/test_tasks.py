@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.protocol.messages import Preprocessing
-from placerd.pipeline.protocol.source_messages import SourceSettings, preprocessing_for
+from placerd.pipeline.describe import preprocessing_for
+from placerd.pipeline.protocol.description import Preprocessing, TaskSettings
 from placerd.pipeline.tasks import Picture, load_task
 from placerd.pipeline.tasks_labels import read_labels
 
@@ -19,7 +19,7 @@ def run(task, output, *, labels=None, **settings):
         resize="letterbox",
         labels=labels or {},
     )
-    function = load_task(SourceSettings(uri="", socket_path="", task=task, **settings))
+    function = load_task(TaskSettings(task=task, **settings))
     return function({"output": np.asarray(output)}, picture)
 
 
@@ -95,8 +95,8 @@ def test_yolos_thresholds_are_the_users():
 
 
 def test_yolo_implies_a_letterbox_and_plain_pixels_unless_told_otherwise():
-    assert preprocessing_for("classify") == Preprocessing()
-    assert preprocessing_for("yolo", std=(2, 2, 2)) == Preprocessing(
+    assert preprocessing_for(None, TaskSettings()) == Preprocessing()
+    assert preprocessing_for(None, TaskSettings(task="yolo", std=(2, 2, 2))) == Preprocessing(
         resize="letterbox", mean=(0, 0, 0), std=(2, 2, 2)
     )
 

@@ -11,10 +11,9 @@ import time
 import av
 import numpy as np
 
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.source_messages import (
     SourceEvent,
-    SourceOrders,
     SourceResult,
     SourceSettings,
 )
@@ -46,10 +45,9 @@ class SourceRig:
 
 @contextlib.contextmanager
 def source_on(worker, uri, **settings):
-    profile = wait_for(lambda: worker.profile, what="the profile", timeout_s=1200)
+    wait_for(lambda: worker.profile, what="the profile", timeout_s=1200)
     rig = SourceRig(worker, uri, **settings)
     rig.child.start()
-    rig.child.order(SourceOrders(picture_size=profile.picture_size))
     try:
         yield rig
     finally:
@@ -57,11 +55,12 @@ def source_on(worker, uri, **settings):
 
 
 @contextlib.contextmanager
-def run_source(model, uri, *, preprocessing=None, **settings):
-    preprocessing = preprocessing or Preprocessing()
+def run_source(model, uri, **keys):
+    """`keys` are those of the config's `source`."""
+    task = {key: keys.pop(key) for key in TaskSettings.__struct_fields__ if key in keys}
     with workers() as start:
-        worker = start("head", model=model, preprocessing=preprocessing)
-        with source_on(worker, uri, preprocessing=preprocessing, **settings) as rig:
+        worker = start("head", model=model, task=TaskSettings(**task))
+        with source_on(worker, uri, **keys) as rig:
             yield rig
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from placerd.pipeline.engines import stages
 from placerd.pipeline.engines.stages import StageCache, StageSession
-from placerd.pipeline.model.graph_walk import ModelError
+from placerd.pipeline.model.errors import ModelError
 from tests.support import models
 from tests.support.models import Builder, floats, random_frame
 

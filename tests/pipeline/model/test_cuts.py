@@ -13,8 +13,7 @@ from onnxruntime import quantization
 from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.engines.stages_int8 import make_ends_unsigned
 from placerd.pipeline.model.cuts import MAX_BLOCKS
-from placerd.pipeline.model.graph import InputError
-from placerd.pipeline.model.graph_walk import ModelError
+from placerd.pipeline.model.errors import InputError, ModelError
 from placerd.pipeline.profiling.inputs import made_up_inputs
 from tests.support import models
 from tests.support.models import Builder, floats, open_graph, random_frame

@@ -5,11 +5,11 @@ import pytest
 from PIL import ExifTags, Image
 
 from placerd.pipeline.engines.stages import StageSession
-from placerd.pipeline.model import pictures
-from placerd.pipeline.model.graph import InputError
+from placerd.pipeline.model import picture_files
+from placerd.pipeline.model.errors import InputError
 from placerd.pipeline.model.picture_geometry import place
 from placerd.pipeline.model.pictures import PICTURE, preprocess
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.source.frames import file_content
 from tests.support import models, resnet
 
@@ -132,7 +132,7 @@ def test_a_letterbox_has_grey_bars(taking):
     ],
 )
 def test_a_bad_picture_is_explained(taking, monkeypatch, array, complaint):
-    monkeypatch.setattr(pictures, "MAX_PIXELS", 10_000)
+    monkeypatch.setattr(picture_files, "MAX_PIXELS", 10_000)
     with pytest.raises(InputError, match=complaint):
         fed(array, taking([1, 3, 4, 4]))
 

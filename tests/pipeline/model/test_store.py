@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from placerd.pipeline.engines.stages import StageSession
-from placerd.pipeline.model.graph_walk import ModelError, nested
+from placerd.pipeline.model.errors import ModelError
+from placerd.pipeline.model.graph_walk import nested
 from placerd.pipeline.model.store import ModelStore
 from tests.support import models
 from tests.support.models import Builder, floats, random_frame, tiny_cnn

@@ -15,7 +15,7 @@ from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.model.cuts import MAX_BLOCKS
 from placerd.pipeline.model.pictures import PICTURE, preprocess
 from placerd.pipeline.model.store import ModelStore
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import Preprocessing
 from tests.support import models, resnet
 from tests.support.sources import run_source
 
@@ -119,8 +119,9 @@ def test_a_real_detector_finds_the_cat_and_the_cup_where_they_are(detr, tmp_path
     scene.save(tmp_path / "scene.jpg")
     labels = hf_hub_download("facebook/detr-resnet-50", "config.json")
     model = with_yolo_output(detr, tmp_path / "yolo.onnx") if task == "yolo" else detr
-    letterbox = Preprocessing(resize="letterbox")
-    options = {"task": task, "labels": labels, "preprocessing": letterbox}
+    usual = Preprocessing()
+    options = {"task": task, "labels": labels, "resize": "letterbox"}
+    options |= {"mean": usual.mean, "std": usual.std}
     with run_source(model, tmp_path / "scene.jpg", **options) as source:
         (result,) = source.wait_for_results(1, timeout_s=1200)
     boxes = {found["label"]: found["box"] for found in reversed(result.result)}

@@ -7,7 +7,7 @@ import pytest
 
 from placerd.core.plan import CODECS_BY_PRECISION
 from placerd.pipeline.engines.stages import StageSession
-from placerd.pipeline.model.graph_walk import ModelError
+from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.pictures import PICTURE
 from placerd.pipeline.profiling import cache, profiler
 from placerd.pipeline.profiling.profiler import profile_model, remeasure_transfers, time_sample

@@ -7,8 +7,9 @@ from placerd.core.plan import Route, Stage
 from placerd.pipeline.engines import stages
 from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.profiling.profiler import profile_model
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.link_messages import FrameTimings
-from placerd.pipeline.protocol.messages import Orders, Preprocessing, WorkerSettings
+from placerd.pipeline.protocol.messages import Orders, WorkerSettings
 from placerd.pipeline.runtime import loaded_model
 from placerd.pipeline.runtime.context import WorkerContext
 from placerd.pipeline.runtime.frame_tensors import FrameTensors

@@ -13,16 +13,17 @@ import psutil
 import pytest
 from PIL import Image
 
-from placerd.pipeline.protocol.messages import Preprocessing
+from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.source_messages import (
     SourceDropped,
     SourceFailed,
     SourceResult,
     SourceSettings,
 )
-from placerd.pipeline.source.frames import SourceError, newest, paced, shown, thinned
+from placerd.pipeline.source.frames import SourceError, newest, paced, thinned
 from placerd.pipeline.source.source import Source
 from placerd.pipeline.source.video import video_frames
+from placerd.support.uris import shown
 from tests.support.models import Builder, floats
 from tests.support.sources import RtspCamera, source_on, write_video
 from tests.support.system import free_port
@@ -33,14 +34,21 @@ RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
 
 @pytest.fixture(scope="module")
-def worker(tmp_path_factory):
+def labels(tmp_path_factory):
+    path = tmp_path_factory.mktemp("labels") / "labels.txt"
+    path.write_text("red\ngreen\nblue\n")
+    return path
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory, labels):
     """Its model's classes are red, green and blue."""
     b = Builder()
     b.Flatten(b.GlobalAveragePool("input"), name="output")
     path = tmp_path_factory.mktemp("model") / "colours.onnx"
     b.save(path, [floats("input", [1, 3, 16, 16])], [floats("output", [1, 3])])
     with workers() as start:
-        rig = start("head", model=path, preprocessing=Preprocessing())
+        rig = start("head", model=path, task=TaskSettings(labels=str(labels)))
         wait_for(lambda: rig.profile)
         yield rig
 
@@ -54,9 +62,7 @@ def events_of(worker, uri, *, most=None, **settings):
         if len(events) == most:
             raise KeyboardInterrupt
 
-    source = Source(
-        SourceSettings(uri=str(uri), socket_path=worker.socket_path, **settings), (16, 16), send
-    )
+    source = Source(SourceSettings(uri=str(uri), socket_path=worker.socket_path, **settings), send)
     with contextlib.suppress(KeyboardInterrupt):
         source.run()
     return events
@@ -79,8 +85,7 @@ def test_a_folder_is_read_once_in_natural_order_and_a_bad_picture_only_fails_its
     for litter in ("._2.JPG", "notes.txt", "3.jpg"):
         (tmp_path / litter).write_text("not a picture")
     paint(tmp_path / ".thumbnails" / "1.png", RED)
-    (tmp_path / "labels.txt").write_text("red\ngreen\nblue\n")
-    results = events_of(worker, tmp_path, labels=str(tmp_path / "labels.txt"))
+    results = events_of(worker, tmp_path)
     assert [(r.frame, r.name) for r in results] == list(
         enumerate(["2.JPG", "3.jpg", "10.png", "sub/é #1.webp"])
     )
@@ -164,7 +169,7 @@ def test_a_source_that_appears_late_is_read_then(worker, tmp_path):
         assert classes(source.wait_for_results(1)) == [0]
 
 
-def test_unusable_sources_say_why(worker, tmp_path, monkeypatch):
+def test_unusable_sources_say_why(worker, labels, tmp_path, monkeypatch):
     def complaint(uri, **settings):
         return events_of(worker, uri, most=1, **settings)[0].error
 
@@ -172,7 +177,9 @@ def test_unusable_sources_say_why(worker, tmp_path, monkeypatch):
     assert "holds no pictures" in complaint(tmp_path)
     assert "Invalid data" in complaint(tmp_path / "text.mp4")
     assert "Connection refused" in complaint(f"rtsp://127.0.0.1:{free_port()}/")
-    assert "cannot read the labels" in complaint(tmp_path, labels=str(tmp_path / "absent.txt"))
+    away = labels.rename(tmp_path / "away.txt")
+    assert "cannot read the labels" in complaint(tmp_path)
+    away.rename(labels)
     monkeypatch.delitem(sys.modules, "placerd.pipeline.source.video")
     monkeypatch.setitem(sys.modules, "av", None)
     assert "pip install '.[video]'" in complaint(tmp_path / "text.mp4")

@@ -2,8 +2,9 @@ import asyncio
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.link.peer_links import PeerLinks
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.link_messages import ModelOffer
-from placerd.pipeline.protocol.messages import Preprocessing, WorkerSettings
+from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.pipeline.runtime.context import WorkerContext
 from placerd.pipeline.worker.serving import PeerService
 

@@ -1,0 +1,57 @@
+"""What a model takes and gives, and what the config says about reading its outputs."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Triple = tuple[float, float, float]
+Resize = Literal["stretch", "crop", "letterbox"]
+OutputLayout = Literal["auto", "yolov8", "yolov5", "yolox", "end-to-end", "rt-detr", "deepstream"]
+ScoreKind = Literal["auto", "logits", "probabilities"]
+
+
+class Preprocessing(Struct, frozen=True, kw_only=True):
+    """How a picture becomes the model's input. The size comes from the model."""
+
+    resize: Resize = "stretch"
+    mean: Triple = (0.485, 0.456, 0.406)
+    std: Triple = (0.229, 0.224, 0.225)
+    """Applied, like `mean`, to pixels scaled to 0..1."""
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+
+
+class TaskSettings(Struct, frozen=True, kw_only=True):
+    """The config's keys on preparing pictures and reading outputs. None leaves it to the model."""
+
+    task: str | None = None
+    layout: OutputLayout = "auto"
+    scores: ScoreKind = "auto"
+    resize: Resize | None = None
+    mean: Triple | None = None
+    std: Triple | None = None
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    labels: str | None = None
+    top_k: int = 5
+    min_score: float = 0.25
+    max_overlap: float = 0.45
+
+
+class TensorDescription(Struct, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None
+    """None for a size, or for the whole shape, that the model leaves open."""
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """The answer to `Client.describe()`, and all that it takes to turn outputs into results."""
+
+    name: str
+    inputs: tuple[TensorDescription, ...]
+    outputs: tuple[TensorDescription, ...]
+    task: str
+    labels: dict[int, str]
+    picture_size: tuple[int, int] | None
+    """Width and height of the input, if the model takes a picture."""
+    preprocessing: Preprocessing
+    settings: TaskSettings
