@@ -28,6 +28,8 @@ _WAITING = Problem(code="source", message="source.uri waits until the broker tak
 class SourceHandle:
     def __init__(self, uri: str, config: Config, broker: Broker | None) -> None:
         self.problems: tuple[Problem, ...] = ()
+        self.frame_counts = {"published": 0, "failed": 0, "dropped": 0, "lost": 0}
+        """By outcome, since the daemon started."""
         self._broker = broker
         self._topic = Topics(config.cluster.name).of(config.node.id, "result")
         self._counting = threading.Lock()
@@ -51,6 +53,11 @@ class SourceHandle:
             on_event=self._on_event,
         )
 
+    @property
+    def up(self) -> bool:
+        """Whether frames that go in come out as good results."""
+        return not self.problems
+
     def take_dropped(self) -> int:
         with self._counting:
             dropped, self._dropped = self._dropped, 0
@@ -59,18 +66,22 @@ class SourceHandle:
     def _on_event(self, event: SourceEvent) -> None:
         match event:
             case SourceResult():
-                if self._broker:
-                    self._publish(self._broker, msgspec.json.encode(event))
+                if self._broker and not self._publish(self._broker, msgspec.json.encode(event)):
+                    self.frame_counts["lost"] += 1
+                else:
+                    self.frame_counts["failed" if event.error else "published"] += 1
                 self.problems = ()
             case SourceDropped():
                 with self._counting:
                     self._dropped += event.frames
+                self.frame_counts["dropped"] += event.frames
             case SourceFailed():
                 self.problems = (Problem(code="source", message=event.error),)
 
-    def _publish(self, broker: Broker, result: bytes) -> None:
+    def _publish(self, broker: Broker, result: bytes) -> bool:
         """Files that are read only once must wait for the broker. The full channel stalls them."""
         while not broker.publish(self._topic, result):
             if not (self._read_once and self.child.rest(BROKER_RETRY_S)):
-                return
+                return False
             self.problems = (_WAITING,)
+        return True
