@@ -82,8 +82,9 @@ def write_video(file, colours, *, codec="libx264", size=(96, 64), rotation=0, **
 class RtspCamera:
     """Serves H.264 of one colour, as MPEG-TS in RTP inside the RTSP connection (RFC 2326)."""
 
-    def __init__(self, colour):
-        self._video = write_video(io.BytesIO(), [colour] * 500, format="mpegts").getvalue()
+    def __init__(self, colour=None, *, video=None):
+        """`video`, in MPEG-TS, takes the place of the colour."""
+        self._video = video or write_video(io.BytesIO(), [colour] * 500, format="mpegts").getvalue()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._connection = None
         self.port = self._listener.getsockname()[1]
