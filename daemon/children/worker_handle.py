@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from placerd.core.plan import Span
 from placerd.core.problem import Problem
 from placerd.core.profile import ModelProfile
@@ -38,6 +40,7 @@ class WorkerHandle:
         self.reported_s = time.monotonic()
         self.profile: ModelProfile | None = None
         self.restarts = 0
+        self._settings = settings
         self._refusal: str | None = None
         self._crashes = StageCrashes()
         self._wake = wake
@@ -91,6 +94,9 @@ class WorkerHandle:
         return reports
 
     def _collect(self, event: WorkerEvent | None) -> None:
+        if isinstance(event, Profiled):
+            # Here and not in `poll`, which may come after the next worker has started.
+            self.child.settings = replace(self._settings, model_id=event.profile.model_id)
         self._events.append((time.monotonic(), event))
         gist: object = event
         if isinstance(event, WorkerReport):

@@ -30,6 +30,8 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     client_fd: int | None = None
     """The local socket, already listening. Control owns it so that it outlives a worker."""
     model_path: str | None = None
+    model_id: str | None = None
+    """What earlier workers loaded from `model_path`, which may have changed since."""
     input_shapes: dict[str, tuple[int, ...]] = {}
     task: TaskSettings = field(default_factory=TaskSettings)
     max_run_s: float | None = None
