@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import av
 import numpy as np
@@ -15,6 +16,11 @@ from placerd.support.uris import shown
 
 # A camera that has gone away keeps its connection open and silent.
 TIMEOUT_S = 10.0
+# Before version 19, PyAV refuses a file whose title is not UTF-8, unless told otherwise.
+# From 19 on it reads any metadata, and no longer takes this argument.
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 
 
 def video_frames(uri: str, model_size: Size) -> Iterator[SourceFrame]:
@@ -40,7 +46,7 @@ def _open(uri: str) -> InputContainer:
     # RTSP over UDP loses packets on Wi-Fi, which smears the picture until the next key frame.
     options = {"rtsp_transport": "tcp"} if uri.lower().startswith("rtsp") else {}
     device = "v4l2" if is_camera(uri) else None
-    return av.open(uri, "r", device, options, timeout=TIMEOUT_S, metadata_errors="replace")
+    return av.open(uri, "r", device, options, timeout=TIMEOUT_S, **_ANY_METADATA)
 
 
 def _frames_in(packet: "av.Packet[av.VideoStream]", model_size: Size) -> Iterator[SourceFrame]:
