@@ -19,6 +19,25 @@ class Preprocessing(Struct, frozen=True, kw_only=True):
     """Applied, like `mean`, to pixels scaled to 0..1."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
 
+    # A peer that runs 0.1.0 ignores the fields below.
+    antialias: bool = True
+    """False shrinks as OpenCV does: each pixel comes from the nearest four alone."""
+    crop_margin: bool = True
+    """False makes `crop` take the largest centre part that has the input's proportions."""
+    centred: bool = True
+    """False makes `letterbox` put the picture at the top left."""
+    size_input: str | None = None
+    """A second input, which is given the width and height of the first."""
+    error: str | None = None
+    """Why no picture can be prepared as the config asks. Tensors are still served."""
+
+    @property
+    def needs_new_peer(self) -> bool:
+        """Whether a peer that runs 0.1.0 would prepare a picture differently."""
+        return self != Preprocessing(
+            resize=self.resize, mean=self.mean, std=self.std, channel_order=self.channel_order
+        )
+
 
 class TaskSettings(Struct, frozen=True, kw_only=True):
     """The config's keys on preparing pictures and reading outputs. None leaves it to the model."""
