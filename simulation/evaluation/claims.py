@@ -10,6 +10,7 @@ from placerd.simulation.evaluation.scores import (
     ScoredRun,
     merit_ratio,
     met_ratio,
+    paired_ratio,
     trials_of,
 )
 from placerd.simulation.scenarios import OBJECTIVES
@@ -51,6 +52,10 @@ class Finding(Struct, frozen=True, kw_only=True):
     """The DQN's and the rival's."""
     holds: bool | None
     """None if it takes an interval, and there was only one seed."""
+    watts_ratio: Estimate
+    """The DQN's watts over the rival's. For `energy`, `ratio` is delivery per watt, not this."""
+    scenario_ratios: dict[str, Estimate]
+    """`ratio` for each scenario, since their clusters differ far more than their seeds."""
 
 
 def check_claims(trials: Sequence[ScoredRun]) -> Iterator[Finding]:
@@ -70,4 +75,9 @@ def check_claims(trials: Sequence[ScoredRun]) -> Iterator[Finding]:
             ratio=ratio,
             target_met_ratios=met,
             holds=None if reached is None else reached >= claim.at_least and not misses_more,
+            watts_ratio=paired_ratio(ours, theirs, lambda trial: trial.summary.watts),
+            scenario_ratios={
+                name: merit_ratio([trial for trial in ours if trial.scenario == name], theirs)
+                for name in dict.fromkeys(trial.scenario for trial in ours)
+            },
         )

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from placerd.core.observation import Objective
 from placerd.simulation.evaluation.claims import Finding, check_claims
 from placerd.simulation.evaluation.evaluation import EvaluationSettings
 from placerd.simulation.evaluation.scores import PolicyResult, ScoredRun, results_of
@@ -18,6 +19,13 @@ from placerd.simulation.evaluation.scores import PolicyResult, ScoredRun, result
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+# What `EpisodeSummary.merit` is for each objective. More is better in all three.
+MERIT_NAMES: dict[Objective, str] = {
+    "throughput": "fps",
+    "latency": "1/latency",
+    "energy": "delivery per watt",
+}
 
 Source = Literal["simulated", "live"]
 
@@ -51,17 +59,14 @@ def make_report(
 
 
 def tables(report: EvaluationReport) -> Iterator[Table]:
-    header = ("policy", "fps", "ms", "W", "on target", "s hot", "÷ planner", "departs")
+    means = ("policy", "fps", "ms", "W", "delivered", "on target", "s hot")
     for objective in dict.fromkeys(result.objective for result in report.results):
+        header = (*means, f"{MERIT_NAMES[objective]} ÷ planner", "departs")
         rows = [_result_row(result) for result in report.results if result.objective == objective]
         yield Table(f"{objective} ({report.source})", header, rows)
     if report.claims:
-        columns = ("objective", "rival", "dqn ÷ rival", "needs", "holds")
-        rows = [
-            (claim.objective, claim.rival, str(claim.ratio), claim.needs, _yes_or_no(claim.holds))
-            for claim in report.claims
-        ]
-        yield Table("does the DQN earn its place? (simulated)", columns, rows)
+        yield _claims_table(report.claims)
+        yield _scenarios_table(report.claims)
 
 
 def write_report(folder: Path, report: EvaluationReport, trials: Sequence[ScoredRun]) -> None:
@@ -76,8 +81,9 @@ def write_report(folder: Path, report: EvaluationReport, trials: Sequence[Scored
         writer.writerows(records)
     sections = [
         "# placerd evaluation",
-        "`÷ planner` is in the objective's own unit, and more is better: frames/s, the inverse of "
-        "the latency, or frames delivered per joule. ± is a 95% interval over the seeds.",
+        "Each objective is judged by one measure, and more is better: frames/s, the inverse of the "
+        "latency, or delivery per watt. Delivery is the share of the wanted frames that came, so a "
+        "policy can lead in it while it draws more watts. ± is a 95% interval over the seeds.",
         *map(_markdown, tables(report)),
         *(f"![{path.stem}]({path.name})" for path in _plots(folder, trials)),
     ]
@@ -93,11 +99,42 @@ def _result_row(result: PolicyResult) -> tuple[str, ...]:
         shown(result.fps, ".2f"),
         shown(result.latency_ms, ".0f"),
         shown(result.watts, ".2f"),
+        shown(result.delivered_ratio, ".1%"),
         shown(result.target_met_ratio, ".1%"),
         shown(result.seconds_over_limit, ".1f"),
         str(result.merit or ""),
         shown(result.departure_ratio, ".0%"),
     )
+
+
+def _claims_table(claims: Sequence[Finding]) -> Table:
+    header = ("objective", "rival", "measure", "dqn ÷ rival", "needs", "holds", "watts ÷ rival")
+    rows: list[tuple[str, ...]] = [
+        (
+            claim.objective,
+            claim.rival,
+            MERIT_NAMES[claim.objective],
+            str(claim.ratio),
+            claim.needs,
+            _yes_or_no(claim.holds),
+            str(claim.watts_ratio),
+        )
+        for claim in claims
+    ]
+    return Table("does the DQN earn its place? (simulated)", header, rows)
+
+
+def _scenarios_table(claims: Sequence[Finding]) -> Table:
+    header = ("measure", "rival", *claims[0].scenario_ratios)
+    rows = [
+        (
+            MERIT_NAMES[claim.objective],
+            claim.rival,
+            *(f"{ratio.mean:.2f}" for ratio in claim.scenario_ratios.values()),
+        )
+        for claim in claims
+    ]
+    return Table("dqn ÷ rival in each scenario (simulated)", header, rows)
 
 
 def _yes_or_no(holds: bool | None) -> str:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -13,8 +13,8 @@ from placerd.simulation.simulator.episode import EpisodeSummary, summarise
 
 # Student's t for a 95% interval, by degrees of freedom. Beyond the table its last entry errs wide.
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
-# Stands in for the merit of a run that delivered nothing, which has no logarithm.
-_MIN_MERIT = 1e-9
+# Stands in for the zeros of a run that delivered nothing, which have no logarithm.
+_MIN_FIGURE = 1e-9
 
 
 class ScoredRun(Struct, frozen=True, kw_only=True):
@@ -43,8 +43,8 @@ class ScoredRun(Struct, frozen=True, kw_only=True):
         )
 
     @property
-    def log_merit(self) -> float:
-        return math.log(max(self.summary.merit(self.objective), _MIN_MERIT))
+    def merit(self) -> float:
+        return self.summary.merit(self.objective)
 
 
 class Estimate(Struct, frozen=True):
@@ -85,10 +85,12 @@ class PolicyResult(Struct, frozen=True, kw_only=True):
     """Of the decisions that were not the planner's first choice."""
     tuning: str
     """Of the planner that it ran with."""
+    delivered_ratio: float | None = None
+    """Of the frames that were wanted. None without a target."""
 
 
 def mean_log_merit(trials: Iterable[ScoredRun]) -> float:
-    return _mean(trial.log_merit for trial in trials) or 0.0
+    return _mean(_log(trial.merit) for trial in trials) or 0.0
 
 
 def trials_of(trials: Iterable[ScoredRun], label: str, objective: Objective) -> list[ScoredRun]:
@@ -96,11 +98,21 @@ def trials_of(trials: Iterable[ScoredRun], label: str, objective: Objective) -> 
 
 
 def merit_ratio(ours: Sequence[ScoredRun], theirs: Sequence[ScoredRun]) -> Estimate:
-    """Each seed's geometric mean over the scenarios, so that a fast model counts no more."""
+    return paired_ratio(ours, theirs, lambda trial: trial.merit)
+
+
+def paired_ratio(
+    ours: Sequence[ScoredRun], theirs: Sequence[ScoredRun], figure: Callable[[ScoredRun], float]
+) -> Estimate:
+    """Our figure over theirs on the same runs.
+
+    Each seed gives a geometric mean over the scenarios, so that a fast model counts no more.
+    """
     rivals = {(trial.scenario, trial.seed): trial for trial in theirs}
     by_seed = defaultdict(list)
     for trial in ours:
-        by_seed[trial.seed].append(trial.log_merit - rivals[trial.scenario, trial.seed].log_merit)
+        rival = rivals[trial.scenario, trial.seed]
+        by_seed[trial.seed].append(_log(figure(trial)) - _log(figure(rival)))
     return Estimate.of([math.exp(statistics.fmean(logs)) for logs in by_seed.values()])
 
 
@@ -131,7 +143,12 @@ def _result(trials: Sequence[ScoredRun], planned: Sequence[ScoredRun]) -> Policy
         merit=merit_ratio(trials, planned) if planned else None,
         departure_ratio=_mean(trial.run.departure_ratio for trial in trials),
         tuning=trials[0].tuning,
+        delivered_ratio=_mean(summary.delivered_ratio for summary in summaries),
     )
+
+
+def _log(figure: float) -> float:
+    return math.log(max(figure, _MIN_FIGURE))
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -13,7 +13,13 @@ from placerd.core.observation import Goal
 from placerd.simulation.boards import PI3
 from placerd.simulation.evaluation import rivals
 from placerd.simulation.evaluation.claims import check_claims
-from placerd.simulation.evaluation.evaluation import ABLATIONS, entrants_for, find_checkpoints
+from placerd.simulation.evaluation.evaluation import (
+    ABLATIONS,
+    EvaluationSettings,
+    entrants_for,
+    find_checkpoints,
+)
+from placerd.simulation.evaluation.report import make_report, tables
 from placerd.simulation.evaluation.rivals import Entrant, RivalRun, simulate
 from placerd.simulation.evaluation.scores import Estimate, ScoredRun
 from placerd.simulation.simulator.episode import EpisodeSummary, summarise
@@ -41,11 +47,11 @@ def steps_of(policy, scenario):
     return simulate(entrant, scenario, seed=0).steps
 
 
-def trials(label, watts_by_seed, met_ratio=1.0):
+def trials(label, watts_by_seed, met_ratio=1.0, delivered_ratio=1.0, scenario="one"):
     figures = {
         "fps": 1,
         "latency_ms": 1,
-        "delivered_ratio": 1,
+        "delivered_ratio": delivered_ratio,
         "seconds_over_limit": 0,
         "reward": 0,
     }
@@ -54,7 +60,7 @@ def trials(label, watts_by_seed, met_ratio=1.0):
             label=label,
             tuning="default",
             objective="energy",
-            scenario="one",
+            scenario=scenario,
             seed=seed,
             summary=EpisodeSummary(watts=watts, target_met_ratio=met_ratio, **figures),
             run=RivalRun([]),
@@ -174,6 +180,34 @@ def test_an_interval_follows_students_t():
 def test_a_claim_holds_only_if_the_runs_bear_it_out(rival, holds):
     (finding,) = check_claims(trials("dqn", [10] * len(rival), met_ratio=0.9) + rival)
     assert finding.holds == holds
+
+
+def printed_rows(runs):
+    """The first row of each table, by column."""
+    settings = EvaluationSettings(policies=(), objectives=("energy",), seeds=1, duration_s=1)
+    report = make_report(runs, settings, "simulated")
+    return [dict(zip(table.header, table.rows[0], strict=True)) for table in tables(report)]
+
+
+def test_delivery_per_watt_is_not_shown_as_a_saving_of_watts():
+    runs = trials("dqn", [11], delivered_ratio=0.88) + trials("planner", [10], delivered_ratio=0.5)
+    means, claim, _ = printed_rows(runs)
+    assert (means["W"], means["delivered"]) == ("11.00", "88.0%")
+    assert means["delivery per watt ÷ planner"] == "1.600"
+    assert (claim["measure"], claim["dqn ÷ rival"]) == ("delivery per watt", "1.600")
+    assert claim["watts ÷ rival"] == "1.100"
+
+
+def test_a_mean_comes_with_the_scenarios_behind_it():
+    runs = [
+        *trials("dqn", [10], scenario="pis"),
+        *trials("dqn", [10], scenario="gpu"),
+        *trials("local", [20], scenario="pis"),
+        *trials("local", [80], scenario="gpu"),
+    ]
+    _, claim, by_scenario = printed_rows(runs)
+    assert claim["dqn ÷ rival"] == "4.000"
+    assert (by_scenario["pis"], by_scenario["gpu"]) == ("2.00", "8.00")
 
 
 def test_checkpoints_are_a_file_a_folder_or_the_last(tmp_path, monkeypatch):
