@@ -24,15 +24,19 @@ def actions(observation: Observation, planner: Planner) -> tuple[Candidate, ...]
     shortlist = planner.shortlist()
     if not firmware_throttles(observation):
         return shortlist
-    favourite = shortlist[0].plan
-    clocks = {
-        name: _one_level_lower(observation.nodes[name].board.spec, levels)
-        for name, levels in favourite.clocks.items()
-    }
-    eased = apply_pin(Plan(favourite.routes, clocks), observation)
+    eased = with_lower_clocks(shortlist[0].plan, observation)
     if any(candidate.plan == eased for candidate in shortlist):
         return shortlist
     return (*shortlist, planner.assess(eased, "eased"))
+
+
+def with_lower_clocks(plan: Plan, observation: Observation) -> Plan:
+    """The plan with every clock that it sets one level lower, unless that clock is pinned."""
+    clocks = {
+        name: _one_level_lower(observation.nodes[name].board.spec, levels)
+        for name, levels in plan.clocks.items()
+    }
+    return apply_pin(Plan(plan.routes, clocks), observation)
 
 
 def _one_level_lower(spec: BoardSpec, clocks: Clocks) -> Clocks:
