@@ -1,5 +1,6 @@
 """What tests need from the machine."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -9,6 +10,10 @@ import sys
 import pytest
 
 PLACERD = (sys.executable, "-P", "-m", "placerd.cli")
+# Well below the usual limit of 1024 open files.
+MAX_RESERVED_PORTS = 200
+
+_reserved = []
 
 
 def unavailable(reason):
@@ -23,9 +28,29 @@ def require_program(name, *, package):
     return path or unavailable(f"needs {name}, from the system package {package}")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(count=1):
+    """A port that nothing listens on, or the first of `count` in a row.
+
+    Each stays bound here, so the kernel gives it to no test that runs beside this one. It still
+    refuses connections, and a server that sets SO_REUSEADDR, as nearly all do, can listen on it.
+    """
+    while True:
+        first = _reserve(0)
+        with contextlib.suppress(OSError, OverflowError):
+            for port in range(first + 1, first + count):
+                _reserve(port)
+            return first
+
+
+def _reserve(port):
+    if len(_reserved) == MAX_RESERVED_PORTS:
+        _reserved.pop(0).close()
+    holder = socket.socket()
+    _reserved.append(holder)
+    holder.bind(("127.0.0.1", port))
+    # Only after binding, so that a port which another test has reserved is refused.
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return holder.getsockname()[1]
 
 
 def placerd(*arguments, **options):
