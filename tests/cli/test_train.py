@@ -46,6 +46,7 @@ def train(folder, *arguments):
     return json.loads(done.stdout)["runs"]
 
 
+@pytest.mark.torch
 def test_a_grid_gives_a_checkpoint_and_a_log_each_and_a_seed_repeats(tmp_path):
     runs = train(tmp_path, *SHORT, "--seed", "1,2")
     train(tmp_path, *SHORT, "--seed", "2")
@@ -62,6 +63,7 @@ def test_a_grid_gives_a_checkpoint_and_a_log_each_and_a_seed_repeats(tmp_path):
     assert sum(log[-1]["action_shares"].values()) == pytest.approx(1)
 
 
+@pytest.mark.torch
 def test_sigterm_saves_and_training_resumes_from_there(tmp_path):
     path, log = tmp_path / "checkpoints/dqn.safetensors", tmp_path / "checkpoints/dqn.jsonl"
     command = (*PLACERD, "train", "--set", "episode_steps=20")

@@ -9,6 +9,8 @@ from placerd.agents.checkpoint import SHIPPED_WEIGHTS, read_checkpoint
 from tests.support.boards import CPUFREQ, limits_khz, make_board
 from tests.support.system import placerd
 
+pytestmark = pytest.mark.torch
+
 # It works until it has seen several ceilings, and says what the checkpoint's folder held.
 BENCHMARK = f"""
 import pathlib, time

@@ -10,18 +10,12 @@ import time
 import pytest
 
 from tests.support.boards import limits_khz, make_board, set_temperature
-from tests.support.cluster import Cluster, problem_codes
+from tests.support.cluster import problem_codes
 from tests.support.fuse_sysfs import mounted, writes
 from tests.support.system import placerd
 from tests.support.waiting import wait_for
 
 ALONE = {"mqtt": {"host": None}, "metrics": {"listen": None}, "control": {"period_s": 0.01}}
-
-
-@pytest.fixture
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
 
 
 def governor(cluster, root, **options):

@@ -1,13 +1,6 @@
 import pytest
 
-from tests.support.cluster import Cluster
 from tests.support.models import tiny_cnn
-
-
-@pytest.fixture
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
 
 
 @pytest.fixture(scope="session")

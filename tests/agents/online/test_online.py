@@ -10,7 +10,6 @@ from placerd.agents.features import Clocking, Merits, PlacementFeatures
 from placerd.agents.online.online import MIN_WAIT_STEPS, OnlinePolicy
 from placerd.agents.online.trial import MIN_ROUNDS, TURN_STEPS
 from placerd.agents.training.lessons import ProposedWeights
-from placerd.agents.training.trainer import LessonTaker
 from placerd.core.planner import Planner
 from placerd.simulation.held_out import unmodelled_scenarios
 from placerd.simulation.models import measured_workload
@@ -63,7 +62,10 @@ def untrained():
     return Checkpoint.untrained(np.random.default_rng(0))
 
 
+@pytest.mark.torch
 def test_it_learns_what_the_cost_model_does_not_describe():
+    from placerd.agents.training.trainer import LessonTaker
+
     rng = np.random.default_rng(0)
     policy = OnlinePolicy(read_checkpoint(SHIPPED_WEIGHTS), LessonTaker(rng), rng)
     service = Service(sagging=True)

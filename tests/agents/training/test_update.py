@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
 
 from placerd.agents.checkpoint import Checkpoint, decode, encode
 from placerd.agents.features import FEATURE_COUNT
 from placerd.agents.training.replay import Replay, Transition
 from placerd.agents.training.settings import UpdateSettings
-from placerd.agents.training.update import DoubleDqn, QModule
+
+pytestmark = pytest.mark.torch
 
 SETTINGS = UpdateSettings(
     discount=0.5, learning_rate=3e-3, target_rate=0.1, batch_size=32, trust_in_cost_model=0
@@ -39,8 +39,15 @@ def untrained(seed=0):
     return Checkpoint.untrained(np.random.default_rng(seed))
 
 
+def double_dqn(start, settings):
+    # Here, so that collecting the tests neither needs PyTorch nor waits for it to load.
+    from placerd.agents.training.update import DoubleDqn
+
+    return DoubleDqn(start, settings)
+
+
 def train(start, updates, rng):
-    learner, replay = DoubleDqn(start, SETTINGS), race()
+    learner, replay = double_dqn(start, SETTINGS), race()
     for _ in range(updates):
         learner.update(replay.sample(SETTINGS.batch_size, rng))
     return learner.checkpoint()
@@ -62,7 +69,7 @@ def test_padding_is_never_the_next_choice():
     for padding in (0.0, 3.0):
         batch = race().sample(8, np.random.default_rng(0))
         batch.next_rows[~batch.next_offered] = padding
-        losses.append(DoubleDqn(untrained(), SETTINGS).update(batch))
+        losses.append(double_dqn(untrained(), SETTINGS).update(batch))
 
     assert losses[0] == losses[1]
 
@@ -76,11 +83,11 @@ def test_a_seed_repeats_to_the_byte():
 
 
 def test_resuming_keeps_the_optimiser():
-    learner = DoubleDqn(untrained(), UpdateSettings(discount=0))
+    learner = double_dqn(untrained(), UpdateSettings(discount=0))
     batch = race().sample(8, np.random.default_rng(0))
     for _ in range(5):
         learner.update(batch)
-    resumed = DoubleDqn(decode(encode(learner.checkpoint())), UpdateSettings(discount=0))
+    resumed = double_dqn(decode(encode(learner.checkpoint())), UpdateSettings(discount=0))
 
     learner.update(batch)
     resumed.update(batch)
@@ -89,9 +96,13 @@ def test_resuming_keeps_the_optimiser():
 
 
 def test_numpy_and_pytorch_agree():
+    import torch
+
+    from placerd.agents.training.update import QModule
+
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(7, FEATURE_COUNT)).astype(np.float32)
-    learner = DoubleDqn(train(untrained(), 30, rng), SETTINGS)
+    learner = double_dqn(train(untrained(), 30, rng), SETTINGS)
     learner.normalise_for(3 * rows + 1)
     network = learner.network()
 

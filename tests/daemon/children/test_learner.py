@@ -67,6 +67,7 @@ def head(tmp_path):
     head.policy.close()
 
 
+@pytest.mark.torch
 def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_policy(head):
     assert learner_process() is None
     head.run(MIN_WAIT_STEPS + 5)
@@ -83,6 +84,7 @@ def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_poli
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.torch
 def test_a_head_at_its_limit_learns_on_a_ration_of_cpu_time(head):
     head.run(MIN_WAIT_STEPS + 5)
     learner = wait_for(learner_process)
@@ -104,6 +106,7 @@ def test_a_head_at_its_limit_learns_on_a_ration_of_cpu_time(head):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.torch
 def test_a_killed_learner_is_reported_restarted_and_finishes_its_lesson(head):
     head.run(MIN_WAIT_STEPS + 5)
     killed = wait_for(learner_process)
@@ -172,6 +175,7 @@ def test_a_checkpoint_that_cannot_be_written_is_an_error_that_names_it(tmp_path)
         Head(tmp_path / "state").policy.save()
 
 
+@pytest.mark.torch
 def test_a_damaged_checkpoint_is_set_aside_and_the_shipped_weights_are_used(tmp_path):
     damaged = SHIPPED_WEIGHTS.read_bytes()[:5000]
     (tmp_path / CHECKPOINT_NAME).write_bytes(damaged)
@@ -194,6 +198,7 @@ def test_without_torch_it_says_so_and_still_decides(tmp_path, monkeypatch):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.torch
 def test_a_real_daemon_gathers_a_lesson_and_saves_on_request(tmp_path):
     with Cluster() as cluster:
         daemon = cluster.node(

@@ -9,6 +9,8 @@ from placerd.core.errors import PlacerdError
 from placerd.pipeline.engines.stages import StageSession
 from tests.support.models import open_graph
 
+pytestmark = pytest.mark.torch
+
 NETWORKS = """
 import torch
 from torch import nn
