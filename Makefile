@@ -29,8 +29,8 @@ RESOLVE := $(UV) pip compile --quiet --no-header --no-annotate --only-binary :al
 WORKERS ?= 4
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 WITHOUT_TORCH := $(PARALLEL) -m 'not slow and not torch'
-HAVE_OWN_TARGET := tests/boards tests/chaos tests/compat tests/controllers tests/service \
-	tests/test_packaging.py tests/pipeline/model/test_zoo.py tests/pipeline/engines/test_cuda.py
+HAVE_OWN_TARGET := tests/boards tests/chaos tests/compat tests/controllers tests/faults \
+	tests/service tests/test_packaging.py tests/pipeline/model/test_zoo.py tests/pipeline/engines/test_cuda.py
 
 # ONNX Runtime would report each run to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
@@ -62,11 +62,12 @@ clean: ## Remove the venvs and all that was built
 
 ##@ Longer checks
 .PHONY: test-all test-slow test-oldest test-newest test-compat test-service test-upgrade test-guide
-.PHONY: test-git-install test-boards test-cortex-a72 test-models test-cuda chaos soak fuzz
+.PHONY: test-faults test-git-install test-boards test-cortex-a72 test-models test-cuda chaos soak fuzz
 
 test-all: ## Every test that needs no GPU; needs root, and takes hours
-	$(MAKE) --keep-going test test-slow test-oldest test-newest test-compat test-service \
-		test-upgrade test-guide test-git-install test-boards test-cortex-a72 test-models chaos fuzz soak
+	$(MAKE) --keep-going test test-slow test-oldest test-newest test-compat test-faults \
+		test-service test-upgrade test-guide test-git-install test-boards test-cortex-a72 \
+		test-models chaos fuzz soak
 	SUITE=trixie $(MAKE) test-service test-upgrade
 
 test-slow: system-packages $(DEV) ## The slow tests that have no target of their own
@@ -80,6 +81,9 @@ test-newest: system-packages newest-venv ## Quick tests on Python 3.13 with the 
 
 test-compat: system-packages $(DEV) ## Release 0.1.0 and this code in one cluster
 	$(BIN)/pytest -m slow tests/compat $(ARGS)
+
+test-faults: system-packages $(DEV) ## Hostile inputs under real memory limits; needs root
+	$(BIN)/pytest -m slow tests/faults $(ARGS)
 
 test-service: $(DEV) ## The service under a real systemd; needs root. SUITE=trixie tries Debian 13
 	@.ci/system-packages fuse3 debootstrap
