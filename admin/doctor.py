@@ -50,6 +50,8 @@ class DoctorReport(Struct, frozen=True, kw_only=True):
     throttled: tuple[ThrottleReason, ...]
     power_w: float
     power_source: Literal["measured", "estimated"]
+    decodes: dict[str, bool | None]
+    """Whether `pictures` and `video` decode. None where the decoder is not installed."""
     problems: tuple[Problem, ...]
 
 
@@ -71,7 +73,8 @@ def examine(config: Config) -> DoctorReport:
     ) as sensors:
         reading = _settled_reading(sensors)
     problems += sensors.problems + _soft_limit_problems(sensors, config)
-    problems += _host_problems(config) + _cluster_problems(config)
+    decodes, decoding_problems = doctor_host.try_decoding()
+    problems += _host_problems(config) + decoding_problems + _cluster_problems(config)
     return DoctorReport(
         board=sensors.spec.model,
         daemon_running=running,
@@ -81,6 +84,7 @@ def examine(config: Config) -> DoctorReport:
         throttled=reading.throttled,
         power_w=round(reading.power_w, 2),
         power_source=reading.power_source,
+        decodes=decodes,
         problems=tuple(problems),
     )
 
@@ -207,6 +211,13 @@ def _findings(report: DoctorReport) -> Iterator[tuple[str, str]]:
         yield domain.name, _domain(domain)
     yield "Throttled", ", ".join(report.throttled) or "no"
     yield "Power", f"{report.power_w:.1f} W ({report.power_source})"
+    yield "Decodes", _decodes(report.decodes)
+
+
+def _decodes(decodes: dict[str, bool | None]) -> str:
+    names = {"pictures": "pictures", "video": "H.264 video"}
+    text = ", ".join(name for kind, name in names.items() if decodes[kind]) or "nothing"
+    return f"{text}; video needs the extra 'video'" if decodes["video"] is None else text
 
 
 def _sensor(sensor: SensorReport) -> str:

@@ -1,5 +1,6 @@
 """What the doctor asks of the operating system and the installed libraries."""
 
+import importlib.util
 import os
 import shutil
 import signal
@@ -30,6 +31,8 @@ model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opseti
 session = onnxruntime.InferenceSession(model.SerializeToString())
 session.run(None, {"x": numpy.ones((64, 64), "float32")})
 """,
+    "pictures": "from placerd.admin.doctor_decoding import decode_pictures; decode_pictures()",
+    "video": "from placerd.admin.doctor_decoding import decode_video; decode_video()",
     "torch": """
 import torch
 x = torch.ones(64, 64, requires_grad=True)
@@ -92,6 +95,32 @@ def library_problems(library: str) -> list[Problem]:
             fix=f"Try another release: {sys.executable} -m pip install --upgrade {library}",
         )
     ]
+
+
+def try_decoding() -> tuple[dict[str, bool | None], list[Problem]]:
+    """Whether `pictures` and `video` really decode, and if not, why.
+
+    The answer is None for video where PyAV, which is optional, is not installed.
+    """
+    kinds = ("pictures", "video") if importlib.util.find_spec("av") else ("pictures",)
+    failures = {kind: _probe(_PROBES[kind]) for kind in kinds}
+    problems = [
+        Problem(
+            code="library_fails",
+            message=f"Decoding {kind} does not work here: {failure}.",
+            fix="Install the tested libraries: run install.sh, or give pip `-c constraints.txt`.",
+        )
+        for kind, failure in failures.items()
+        if failure
+    ]
+    decodes: dict[str, bool | None] = {kind: not failure for kind, failure in failures.items()}
+    decodes.setdefault("video", None)
+    return decodes, problems
+
+
+def pipeline_problems() -> list[Problem]:
+    """What would keep the installed libraries from turning any frame into a result."""
+    return library_problems("onnxruntime") + try_decoding()[1]
 
 
 def _probe(program: str) -> str | None:

@@ -1,13 +1,15 @@
 import json
 import os
+import sys
 
 import pytest
 
-from placerd.admin import doctor_host
+from placerd.admin import doctor_decoding, doctor_host
 from placerd.admin.doctor import examine, report_lines
 from placerd.controllers.clocks.cpufreq import Limits
 from placerd.controllers.clocks.limits import SavedLimits
 from placerd.core.board import ClockRequest
+from placerd.core.errors import PlacerdError
 from placerd.daemon.config.config import (
     ClusterConfig,
     Config,
@@ -30,7 +32,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(doctor_host, "library_problems", lambda library: [])
+    monkeypatch.setattr(doctor_host, "_probe", lambda program: None)
 
 
 def config_for(root, **sections):
@@ -51,6 +53,7 @@ def test_a_healthy_board_as_json(root, tmp_path):
     report = json.loads(done.stdout)
     assert (done.returncode, report["temperature_c"]) == (0, 35.0)
     assert (report["throttled"], report["problems"]) == ([], [])
+    assert report["decodes"] == {"pictures": True, "video": True}
     (domain,) = report["frequency_domains"]
     assert (domain["name"], domain["frequencies_mhz"]) == ("policy0", [*range(600, 1501, 100)])
 
@@ -150,3 +153,29 @@ def test_a_key_that_differs_from_the_other_nodes(root, tmp_path):
             for key_file in (cluster.key_file, tmp_path / "key")
         )
     assert (set(right), set(wrong)) == (set(), {"wrong_key"})
+
+
+def test_a_decoder_that_crashes_is_a_problem_and_no_crash(tmp_path, monkeypatch):
+    (tmp_path / "av.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    decodes, (problem,) = doctor_host.try_decoding()
+    assert decodes == {"pictures": True, "video": False}
+    assert "Decoding video does not work here: it crashes" in problem.message
+
+
+@pytest.mark.parametrize(
+    ("expected", "cause"),
+    [(doctor_decoding.COLOURS[::-1], "gave the colours"), (((0, 0, 0),) * 4, "3 frames of 4")],
+)
+def test_video_must_decode_to_the_right_frames(monkeypatch, expected, cause):
+    monkeypatch.setattr(doctor_decoding, "COLOURS", expected)
+    with pytest.raises(PlacerdError, match=cause):
+        doctor_decoding.decode_video()
+
+
+@pytest.mark.usefixtures("quick")
+def test_without_pyav_it_names_the_extra_and_finds_no_fault(root, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    report = examine(config_for(root))
+    assert report.problems == ()
+    assert "pictures; video needs the extra 'video'" in "\n".join(report_lines(report))
