@@ -4,9 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from placerd.pipeline import Client
 from tests.support import models
@@ -18,13 +22,20 @@ REPOSITORY = Path(__file__).parents[1]
 pytestmark = pytest.mark.timeout(900)
 
 
+@pytest.fixture(autouse=True)
+def git_checkout():
+    require_program("git", package="git")
+    if not (REPOSITORY / ".git").exists():
+        unavailable("needs a git checkout")
+
+
 def run(*command, cwd):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def wheel_url(folder):
+def build_wheel(folder):
     """Built from a copy, so that nothing left by an earlier build can slip in."""
     for name in run("git", "ls-files", "-z", cwd=REPOSITORY).split("\0")[:-1]:
         if (REPOSITORY / name).is_file():
@@ -33,7 +44,11 @@ def wheel_url(folder):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "./source", cwd=folder)
     shutil.rmtree(folder / "source")
     [wheel] = folder.glob("placerd-*.whl")
-    return wheel.as_uri()
+    return wheel
+
+
+def wheel_url(folder):
+    return build_wheel(folder).as_uri()
 
 
 def git_url(_folder):
@@ -54,11 +69,18 @@ def check_that_the_daemon_runs_a_model(scripts, model):
         assert head.stop() == 0
 
 
-@pytest.mark.parametrize("make_url", [wheel_url, pytest.param(git_url, marks=pytest.mark.slow)])
+def test_the_wheel_holds_every_file_of_every_package(tmp_path):
+    """Packages and their data are listed by hand, and an editable install hides an omission."""
+    tracked = run("git", "ls-files", "-z", cwd=REPOSITORY).split("\0")[:-1]
+    packages = tuple(f"{path.parent.name}/" for path in REPOSITORY.glob("*/py.typed"))
+    with zipfile.ZipFile(build_wheel(tmp_path)) as wheel:
+        shipped = {name for name in wheel.namelist() if name.startswith("placerd/")}
+    assert shipped == {f"placerd/{name}" for name in tracked if name.startswith(packages)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_url", [wheel_url, git_url])
 def test_an_install_runs_the_daemon_and_with_its_extra_the_demo(make_url, tmp_path, monkeypatch):
-    require_program("git", package="git")
-    if not (REPOSITORY / ".git").exists():
-        unavailable("needs a git checkout")
     monkeypatch.chdir(tmp_path)
     url, scripts, model = make_url(tmp_path), tmp_path / "venv/bin", tmp_path / "tiny.onnx"
     models.tiny_cnn(model)
@@ -74,3 +96,30 @@ def test_an_install_runs_the_daemon_and_with_its_extra_the_demo(make_url, tmp_pa
     summary = json.loads(run(scripts / "placerd", "demo", "--seconds", 3, "--json", cwd=tmp_path))
     assert (summary["policy"], summary["lost"], summary["wrong"]) == ("dqn", 0, 0)
     assert summary["frames"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["3.11", "3.13"])
+def test_make_demo_works_in_a_fresh_clone(version, tmp_path):
+    python = run(REPOSITORY / ".ci/python", version, cwd=tmp_path).strip()
+    run("git", "clone", REPOSITORY, "clone", cwd=tmp_path)
+    make = ("make", "--silent", "demo", f"PYTHON={python}", "ARGS=--seconds 5 --json")
+    printed = run(*make, cwd=tmp_path / "clone")
+    summary = json.loads(printed[printed.index("{") :])
+    assert (summary["lost"], summary["wrong"]) == (0, 0)
+    assert summary["frames"] > 0
+    assert (tmp_path / f"clone/.venv/lib/python{version}").is_dir()
+
+
+def test_the_constraints_pin_all_that_install_sh_asks_for():
+    pyproject = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    wanted = pyproject["build-system"]["requires"] + pyproject["project"]["dependencies"]
+    extras = (REPOSITORY / "install.sh").read_text().partition("/source[")[2].partition("]")[0]
+    for extra in extras.split(","):
+        wanted += pyproject["project"]["optional-dependencies"][extra]
+    lines = (REPOSITORY / "constraints.txt").read_text().splitlines()
+    pinned = dict(line.split("==") for line in lines if not line.startswith("#"))
+    for requirement in map(Requirement, wanted):
+        version = pinned.get(canonicalize_name(requirement.name))
+        assert version, f"{requirement} is not pinned: run `make constraints`"
+        assert version in requirement.specifier
