@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from placerd.support import sysfs
+
 # The kernel counts CPU time in hundredths of a second, so a shorter look would be mostly noise.
 _MIN_INTERVAL_S = 0.25
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
@@ -45,7 +47,7 @@ class Usage:
     def _psutil_reading(self, name: str) -> Iterator[None]:
         """psutil's only way to be pointed elsewhere is a global, so it is put back at once."""
         usual = psutil.PROCFS_PATH
-        if (self._proc / name).exists():
+        if sysfs.read_text(self._proc / name):
             psutil.PROCFS_PATH = str(self._proc)
         try:
             yield
