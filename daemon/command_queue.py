@@ -51,6 +51,7 @@ class CommandQueue:
         self._waiting: queue.Queue[tuple[Command, Respond]] = queue.Queue(MAX_WAITING)
         self._replies: list[tuple[Reply, Respond]] = []
         self._closed = threading.Event()
+        self._reload_waits = threading.Event()
 
     def submit(self, command: Command, respond: Respond) -> None:
         if isinstance(command, commands.ShowStatus):
@@ -64,6 +65,12 @@ class CommandQueue:
         self._wake()
         if self._closed.is_set():
             self.close()
+
+    def reload_soon(self) -> None:
+        """Reload, with no reply. Requests that come before it has run are merged."""
+        if not self._reload_waits.is_set():
+            self._reload_waits.set()
+            self._wake()
 
     def close(self) -> None:
         """Refuse what is waiting and what is still to come. Call once the agent has stopped."""
@@ -84,6 +91,9 @@ class CommandQueue:
             return msgspec.json.encode(refusal(id_in(payload), busy))
 
     def run_waiting(self, now_s: float) -> None:
+        if self._reload_waits.is_set():
+            self._reload_waits.clear()
+            self.submit(commands.Reload(), lambda _reply: None)
         for command, respond in self._take_waiting():
             try:
                 reply = Reply(id=command.id, ok=True, result=self._run(command, now_s))

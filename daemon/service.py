@@ -3,8 +3,6 @@
 import contextlib
 import logging
 import math
-import signal
-import socket
 import time
 from pathlib import Path
 
@@ -16,7 +14,6 @@ from placerd.daemon import assembly
 from placerd.daemon.children.source_handle import SourceHandle
 from placerd.daemon.command_queue import CommandQueue
 from placerd.daemon.commands import control_socket
-from placerd.daemon.commands.commands import Reload
 from placerd.daemon.commands.gate import CommandGate
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config
@@ -35,6 +32,7 @@ from placerd.support.addresses import listen_for_peers, parse_address
 from placerd.support.child import Child
 from placerd.support.logs import set_level
 from placerd.support.periodic import Periodic
+from placerd.support.signals import Signals
 
 log = logging.getLogger(__name__)
 
@@ -42,24 +40,16 @@ log = logging.getLogger(__name__)
 STALLED_AFTER_S = 15.0
 # A guard that looks less often must keep more heat in reserve, which costs clock.
 MAX_GUARD_PERIOD_S = 1.0
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def serve(config_path: Path | None, *, dry_run: bool) -> None:
-    # Signals arrive as bytes, so that none can interrupt a half-made start or stop.
-    alarm, signals = socket.socketpair()
-    alarm.setblocking(False)
-    signal.set_wakeup_fd(alarm.fileno())
-    for number in _SIGNALS:
-        signal.signal(number, lambda *_: None)
-
+def serve(config_path: Path | None, signals: Signals, *, dry_run: bool) -> None:
     config = load_config(config_path, check_files=True)
     set_level(config.node.log_level)
-    with alarm, signals, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         service = _Service(config, config_path, stack, dry_run=dry_run)
         service.start()
-        while signals.recv(1)[0] == signal.SIGHUP:
-            service.commands.submit(Reload(), lambda _reply: None)
+        while signals.wait_for_reload():
+            service.commands.reload_soon()
         log.info("stopping")
         service.notifier.stopping()
 
