@@ -92,7 +92,8 @@ class Child:
         pass_fds: Sequence[int] = (),
     ) -> None:
         self._module = module
-        self._settings = settings
+        self.settings = settings
+        """Sent to each new process, so a change takes effect at the next restart."""
         self._event_type = event_type
         self._on_event = on_event
         self._on_exit = on_exit
@@ -187,7 +188,7 @@ class Child:
         )
 
     def _feed(self, process: "subprocess.Popen[bytes]", channel: Channel) -> None:
-        channel.send(self._settings)
+        channel.send(self.settings)
         sent: object = None
         while True:
             with self._changed:

@@ -29,6 +29,7 @@ class StageSession:
         threads: int = 1,
         providers: Sequence[str] = CPU_ONLY,
     ) -> None:
+        graph.package.file.verify()
         model = graph.extract(span)
         self._flipped = make_ends_unsigned(model.graph, graph.package.model.graph)
         self.span = span
@@ -47,7 +48,7 @@ class StageSession:
         except Exception as error:
             raise ModelError(f"ONNX Runtime cannot load {self._label}: {error}") from error
         finally:
-            graph.package.content.madvise(mmap.MADV_DONTNEED)
+            graph.package.file.content.madvise(mmap.MADV_DONTNEED)
             return_free_memory()
 
     def run(self, tensors: Tensors) -> Tensors:
@@ -154,12 +155,12 @@ def _options(threads: int, package: Package) -> onnxruntime.SessionOptions:
     options.intra_op_num_threads = threads
     # Threads that spin between frames heat the board and do nothing else.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if package.path.exists():
+    if package.file.is_at_path:
         # Mapping the weights from their file halves the memory that a build needs.
         key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(package.path.parent))
+        options.add_session_config_entry(key, str(package.file.path.parent))
     else:
         options.add_external_initializers_from_files_in_memory(
-            [package.path.name], [package.content], [len(package.content)]
+            [package.file.path.name], [package.file.content], [len(package.file.content)]
         )
     return options

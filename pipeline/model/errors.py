@@ -7,5 +7,9 @@ class ModelError(PlacerdError):
     """A model cannot be read, stored, built or run."""
 
 
+class ModelDamagedError(ModelError):
+    """A stored model is no longer what its id says."""
+
+
 class InputError(PlacerdError):
     """A frame is not what the model takes."""

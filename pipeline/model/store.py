@@ -4,13 +4,12 @@ import contextlib
 import hashlib
 import io
 import logging
-import mmap
 import os
 import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -18,13 +17,12 @@ import psutil
 
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import ModelGraph
+from placerd.pipeline.model.store_file import StoredFile
 from placerd.pipeline.model.store_package import pack, unpack
 from placerd.pipeline.protocol.codecs import Buffer
 from placerd.support.files import DRAFT_PATTERN, memory_file, replacing
 
 log = logging.getLogger(__name__)
-
-CHUNK_BYTES = 256 << 10
 
 
 class ModelStore:
@@ -45,9 +43,15 @@ class ModelStore:
             for leftover in self._folder.glob(DRAFT_PATTERN):
                 leftover.unlink()
 
-    def add(self, path: Path) -> str:
-        """Take in this node's own ONNX file, with any external weights, and return its id."""
+    def add(self, path: Path, *, loaded_id: str | None = None) -> str:
+        """Take in this node's own ONNX file, with any external weights, and return its id.
+
+        With `loaded_id`, only that model will do, whatever the file has become since.
+        """
         path = Path(path)
+        if loaded_id and self.has(loaded_id):
+            self._own_names[loaded_id] = path.stem
+            return loaded_id
         try:
             parts = pack(path)
         except (ModelError, OSError) as error:
@@ -57,6 +61,11 @@ class ModelStore:
         for part in parts:
             digest.update(part)
         model_id = digest.hexdigest()
+        if loaded_id and model_id != loaded_id:
+            raise ModelError(
+                f"the stored copy of the model is lost, and {path} has changed since it was "
+                "loaded. Restart placerd to use the new file"
+            )
         self._own_names[model_id] = path.stem
         if not self.has(model_id):
             self._save(model_id, sum(map(len, parts)), parts)
@@ -79,28 +88,15 @@ class ModelStore:
     ) -> ModelGraph:
         name = self._own_names.get(model_id, model_id[:12])
         try:
+            with contextlib.suppress(OSError):
+                os.utime(self._path(model_id))
             with self._open_file(model_id) as file:
-                content = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-            path = self._path(model_id).resolve()
-            # A damaged copy that could not be deleted must not be taken for this one.
-            saved = model_id not in self._unsaved
-            package = unpack(content, path if saved else path.with_suffix(".unsaved"))
+                stored = StoredFile(file, model_id, self._path(model_id).resolve())
+            stored.verify()
+            package = unpack(stored)
         except (ModelError, OSError, ValueError) as error:
             raise ModelError(f"cannot open the model {name}: {error}") from error
-        with contextlib.suppress(OSError):
-            os.utime(self._path(model_id))
         return ModelGraph(package, model_id=model_id, name=name, input_shapes=input_shapes or {})
-
-    def chunks(self, model_id: str) -> tuple[int, Iterator[bytes]]:
-        """The size and content to hand to another node's `receive`."""
-
-        def read() -> Iterator[bytes]:
-            with self._open_file(model_id) as file:
-                while chunk := file.read(CHUNK_BYTES):
-                    yield chunk
-
-        with self._open_file(model_id) as file:
-            return os.fstat(file.fileno()).st_size, read()
 
     def receive(self, model_id: str, size: int, chunks: Iterable[Buffer]) -> None:
         """Take in another node's model, if it fits the limit and is what its id says."""

@@ -4,7 +4,6 @@ The head finds the cuts once and they travel with the model, so nodes agree on t
 whatever versions of ONNX they have. The model's id is the SHA-256 of this file.
 """
 
-import mmap
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from placerd.pipeline.model.cuts import find_cuts
 from placerd.pipeline.model.cuts_shapes import dtype_of, infer_types
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph_walk import nested
+from placerd.pipeline.model.store_file import StoredFile
 from placerd.pipeline.model.store_import import Weights, read_onnx
 
 FORMAT_VERSION = 1
@@ -35,9 +35,8 @@ class Package:
     cuts: Cuts
     model: ModelProto
     """Without its large weights, and with the type of every tensor that crosses a cut."""
-    content: mmap.mmap
-    path: Path
-    """The file that its weights name. If that is not on disk, `content` stands in for it."""
+    file: StoredFile
+    """Its weights name this file."""
 
 
 def pack(path: Path) -> list[memoryview]:
@@ -66,8 +65,9 @@ def _pack(model: ModelProto, weights: Weights) -> list[memoryview]:
     return [*_padded(memoryview(header + table + skeleton)), *weight_parts]
 
 
-def unpack(content: mmap.mmap, path: Path) -> Package:
+def unpack(file: StoredFile) -> Package:
     """Read a package, which may have come from another node."""
+    content = file.content
     try:
         magic, version, table_bytes, skeleton_bytes = _HEADER.unpack_from(content)
         if (magic, version) != (_MAGIC, FORMAT_VERSION):
@@ -87,8 +87,8 @@ def unpack(content: mmap.mmap, path: Path) -> Package:
     weights_start = skeleton_end + -skeleton_end % _ALIGNMENT
     for tensor in model.graph.initializer:
         if tensor.external_data:
-            _point_into(tensor, path.name, weights_start)
-    return Package(cuts, model, content, path)
+            _point_into(tensor, file.path.name, weights_start)
+    return Package(cuts, model, file)
 
 
 def _point_into(tensor: TensorProto, file_name: str, weights_start: int) -> None:

@@ -14,6 +14,7 @@ from placerd.core.plan import Span, Stage
 from placerd.pipeline.engines.memory import allowance_bytes, available_bytes
 from placerd.pipeline.engines.stages import StageCache, StageSession
 from placerd.pipeline.model import pictures
+from placerd.pipeline.model.errors import ModelDamagedError
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.messages import ModelStatus, Trying
@@ -38,11 +39,15 @@ class LoadedModel:
         context: WorkerContext,
         *,
         on_change: Callable[[], None] = lambda: None,
+        on_damaged: Callable[[], None] = lambda: None,
     ) -> None:
         self.graph = graph
         self._preprocessing = preprocessing
         self._context = context
         self._on_change = on_change
+        self._on_damaged = on_damaged
+        self._loop = asyncio.get_running_loop()
+        self._damage: str | None = None
         self._cache = StageCache(
             graph,
             threads=context.settings.threads,
@@ -81,7 +86,7 @@ class LoadedModel:
         """Why a stage will not be built."""
         if self._is_banned(span):
             return f"blocks {span[0]}:{span[1]} keep killing the worker"
-        return self._failed.get(span)
+        return self._failed.get(span) or self._damage
 
     def want(self, spans: Sequence[Span]) -> None:
         """Keep these stages ready, building the missing ones in this order."""
@@ -107,7 +112,11 @@ class LoadedModel:
     def _run(self, session: StageSession | None, stage: Stage, frame: FrameTensors) -> FrameTensors:
         session = session or self._cache.get(stage.span)
         started_s = time.perf_counter()
-        tensors = session.run(pictures.preprocess(frame.tensors, self.graph, self._preprocessing))
+        inputs = pictures.preprocess(frame.tensors, self.graph, self._preprocessing)
+        try:
+            tensors = session.run(inputs)
+        finally:
+            self._verify_weights()
         sample = StageSample(
             node=stage.node,
             start=stage.start,
@@ -116,6 +125,20 @@ class LoadedModel:
             compute_s=time.perf_counter() - started_s,
         )
         return FrameTensors(tensors, replace(frame.timings, stages=(*frame.timings.stages, sample)))
+
+    def _verify_weights(self) -> None:
+        """A session reads some of its weights straight from the file, each time that it runs."""
+        try:
+            self.graph.package.file.verify_unchanged()
+        except ModelDamagedError as error:
+            self._loop.call_soon_threadsafe(self._note_damage, error)
+            raise
+
+    def _note_damage(self, error: ModelDamagedError) -> None:
+        if self._damage is None:
+            log.warning("%s", reason_for(error))
+            self._damage = reason_for(error)  # No stage is built from this copy again.
+            self._on_damaged()
 
     def _is_banned(self, span: Span) -> bool:
         return span in self._context.orders.banned.get(self.graph.model_id, ())
@@ -139,10 +162,12 @@ class LoadedModel:
         self._tried.discard(span)
         try:
             await self._context.load(lambda: self._cache.get(span))
+        except ModelDamagedError as error:
+            self._note_damage(error)
         except (PlacerdError, MemoryError) as error:
             log.warning("%s", reason_for(error))
             self._failed[span] = reason_for(error)
-            asyncio.get_running_loop().call_later(RETRY_FAILED_AFTER_S, self._forgive, span)
+            self._loop.call_later(RETRY_FAILED_AFTER_S, self._forgive, span)
         self._making_room = False
 
     def _forgive(self, span: Span) -> None:

@@ -11,7 +11,9 @@ from weakref import WeakKeyDictionary
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.link.link import PeerLink
-from placerd.pipeline.model.store import CHUNK_BYTES, ModelStore
+from placerd.pipeline.model.errors import ModelDamagedError
+from placerd.pipeline.model.store import ModelStore
+from placerd.pipeline.model.store_file import CHUNK_BYTES, StoredFile
 from placerd.pipeline.protocol.link_messages import Chunk, ModelOffer, Want
 from placerd.pipeline.runtime.context import Runner, reason_for
 
@@ -20,49 +22,37 @@ CHUNKS_UNDER_WAY = 4
 MAX_UNANSWERED_WANTS = 4 * CHUNKS_UNDER_WAY
 
 
-class _Reader:
-    """Chunks by offset, cheaply if they are asked for in order."""
-
-    def __init__(self, store: ModelStore, model_id: str) -> None:
-        self.unanswered = 0
-        self._store = store
-        self._model_id = model_id
-        self._chunks: Iterator[bytes] | None = None
-        self._offset = 0
-
-    def read(self, offset: int) -> bytes:
-        if self._chunks is None or offset < self._offset:
-            self._chunks, self._offset = self._store.chunks(self._model_id)[1], 0
-        for chunk in self._chunks:
-            self._offset += len(chunk)
-            if self._offset > offset:
-                return chunk
-        raise PlacerdError(f"the model has no chunk at {offset}")
-
-
 class Uploads:
-    """The head's side."""
+    """The head's side. It sends the file that it has open, which may have been deleted since."""
 
-    def __init__(self, store: ModelStore, model_id: str) -> None:
-        self._store = store
-        self._model_id = model_id
+    def __init__(self, file: StoredFile, *, on_damaged: Callable[[], None]) -> None:
+        self._file = file
+        self._on_damaged = on_damaged
         self._disk = Runner("upload")
-        self._readers: WeakKeyDictionary[PeerLink, _Reader] = WeakKeyDictionary()
+        self._unanswered: WeakKeyDictionary[PeerLink, int] = WeakKeyDictionary()
 
     def answer(self, link: PeerLink, want: Want) -> None:
         def send(chunk: bytes | Exception) -> None:
-            reader.unanswered -= 1
-            if isinstance(chunk, Exception):
+            self._unanswered[link] -= 1
+            if isinstance(chunk, ModelDamagedError):
+                self._on_damaged()
+            elif isinstance(chunk, Exception):
                 link.close(f"cannot send it the model: {reason_for(chunk)}")
             else:
-                link.send(Chunk(self._model_id, want.offset), [chunk])
+                link.send(Chunk(self._file.model_id, want.offset), [chunk])
 
-        reader = self._readers.setdefault(link, _Reader(self._store, self._model_id))
-        reader.unanswered += 1
-        if reader.unanswered + link.unsent_messages > MAX_UNANSWERED_WANTS:
+        self._unanswered[link] = self._unanswered.get(link, 0) + 1
+        if self._unanswered[link] + link.unsent_messages > MAX_UNANSWERED_WANTS:
             link.close("it asked for too much of the model at once")
         else:
-            self._disk.run(lambda: reader.read(want.offset), send)
+            self._disk.run(lambda: self._read(want.offset), send)
+
+    def _read(self, offset: int) -> bytes:
+        if offset >= len(self._file.content):
+            raise PlacerdError(f"the model has no chunk at {offset}")
+        if offset == 0:
+            self._file.verify()
+        return self._file.chunk(offset)
 
 
 class Download:

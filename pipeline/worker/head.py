@@ -1,6 +1,8 @@
 """A worker as a head: loads its own model, and takes frames for it."""
 
 import asyncio
+import logging
+import os
 import time
 from collections import deque
 from pathlib import Path
@@ -31,6 +33,8 @@ from placerd.pipeline.runtime.model_transfer import Uploads
 from placerd.pipeline.worker.callers import ClientListener, Job
 from placerd.pipeline.worker.dispatch import Dispatcher
 from placerd.pipeline.worker.reprofile import Reprofiler
+
+log = logging.getLogger(__name__)
 
 NO_MODEL = "this node has no model; set pipeline.model in its config"
 FORGET_LINKS_AFTER_S = 60.0
@@ -118,7 +122,7 @@ class HeadWorker:
 
     async def _load(self, path: Path) -> None:
         context, settings = self._context, self._context.settings
-        model_id = await context.load(lambda: context.store.add(path))
+        model_id = await context.load(lambda: context.store.add(path, loaded_id=settings.model_id))
         graph = await context.load(lambda: context.store.open(model_id, settings.input_shapes))
         profile = await context.load(
             lambda: profiler.profile_model(
@@ -129,12 +133,14 @@ class HeadWorker:
                 clock_ratio=context.orders.clock_ratio,
             )
         )
-        size_bytes, _ = context.store.chunks(model_id)
+        size_bytes = len(graph.package.file.content)
         context.emit(Profiled(profile))
         preprocessing = preprocessing_for(graph, settings.task)
         self._offer = ModelOffer(model_id, size_bytes, graph.input_shapes, preprocessing)
-        self._uploads = Uploads(context.store, model_id)
-        self._model = LoadedModel(graph, preprocessing, context, on_change=self._pump)
+        self._uploads = Uploads(graph.package.file, on_damaged=_restart_to_store_again)
+        self._model = LoadedModel(
+            graph, preprocessing, context, on_change=self._pump, on_damaged=_restart_to_store_again
+        )
         self._reprofiler = Reprofiler(context, graph, profile, preprocessing)
         self._dispatcher = Dispatcher(
             context, self._model, profile, waiting=self._waiting, on_delivered=self._on_delivered
@@ -197,3 +203,9 @@ class HeadWorker:
         if router.open_lanes():
             return "every route is full"
         return router.home_obstacle() or "the model's session is still being built"
+
+
+def _restart_to_store_again() -> None:
+    """The next worker replaces a damaged copy, and clients send it their frames again."""
+    log.error("restarting the worker, to store its model again")
+    os._exit(1)

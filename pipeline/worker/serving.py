@@ -184,7 +184,9 @@ class PeerService:
             )
         )
         self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=context.orders.clock_ratio)
-        self._model = LoadedModel(graph, offer.preprocessing, context)
+        self._model = LoadedModel(
+            graph, offer.preprocessing, context, on_damaged=lambda: self._switch_to(self._offer)
+        )
         self.follow_orders()
 
     def _ask_head(self, want: Want) -> None:

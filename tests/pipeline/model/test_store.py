@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from placerd.pipeline.engines.stages import StageSession
-from placerd.pipeline.model.errors import ModelError
+from placerd.pipeline.model.errors import ModelDamagedError, ModelError
 from placerd.pipeline.model.graph_walk import nested
 from placerd.pipeline.model.store import ModelStore
 from tests.support import models
@@ -37,9 +37,14 @@ def peer(tmp_path):
     return ModelStore(tmp_path / "peer", ROOMY)
 
 
+def chunks_of(store, model_id):
+    content = bytes(store.open(model_id).package.file.content)
+    return len(content), iter([content[:1000], content[1000:]])
+
+
 def send(sender, receiver, path):
     model_id = sender.add(path)
-    receiver.receive(model_id, *sender.chunks(model_id))
+    receiver.receive(model_id, *chunks_of(sender, model_id))
     return model_id
 
 
@@ -63,7 +68,7 @@ def with_external_weights(path, **options):
 
 def repackaged(store, model_id, change):
     """The package as a faulty head might send it."""
-    content = b"".join(store.chunks(model_id)[1])
+    content = b"".join(chunks_of(store, model_id)[1])
     magic, version, table_bytes, graph_bytes = struct.unpack_from("<8sIII", content)
     table, graph_end = content[20 : 20 + table_bytes], 20 + table_bytes + graph_bytes
     model = onnx.ModelProto.FromString(content[20 + table_bytes : graph_end])
@@ -200,7 +205,7 @@ def test_a_damaged_model_file_is_refused_or_used_but_never_crashes(tmp_path_fact
 )
 def test_a_transfer_that_does_not_match_its_id_leaves_nothing(head, peer, path, tmp_path, spoil):
     model_id = head.add(path)
-    size, chunks = head.chunks(model_id)
+    size, chunks = chunks_of(head, model_id)
     with pytest.raises(ModelError, match="does not match"):
         peer.receive(model_id, size, [spoil(b"".join(chunks))])
     assert not list((tmp_path / "peer").iterdir())
@@ -238,7 +243,7 @@ def test_a_received_model_cannot_name_a_file(head, peer, path, change):
 
 
 def test_a_package_in_another_format_is_refused(head, peer, path):
-    content = bytearray(b"".join(head.chunks(head.add(path))[1]))
+    content = bytearray(b"".join(chunks_of(head, head.add(path))[1]))
     content[8] = 2
     with pytest.raises(ModelError, match="not in format 1"):
         peer.open(receive_bytes(peer, content))
@@ -253,7 +258,7 @@ def test_a_damaged_copy_is_noticed_and_replaced(head, path, tmp_path):
 
 
 def test_the_least_recently_used_model_goes_first_and_the_own_one_never(head, path, tmp_path):
-    size = head.chunks(head.add(path))[0]
+    size = chunks_of(head, head.add(path))[0]
     store = ModelStore(tmp_path / "small", 3 * size)
     own = store.add(path)
     first, second = (send(head, store, tiny_cnn(tmp_path / "a.onnx", seed=seed)) for seed in (1, 2))
@@ -298,3 +303,52 @@ def test_with_every_disk_full_models_live_in_memory(head, peer, path, tmp_path, 
     assert head.has(former)
     assert not peer.has(former)
     assert not list((tmp_path / "peer").iterdir())
+
+
+def test_a_restarted_worker_gets_the_model_that_was_loaded(head, path, tmp_path):
+    model_id = head.add(path)
+    tiny_cnn(path, seed=1)
+    restarted = ModelStore(tmp_path / "head", ROOMY)
+    assert restarted.add(path, loaded_id=model_id) == model_id
+    path.unlink()
+    graph = restarted.open(restarted.add(path, loaded_id=model_id))
+    assert graph.name == "model"
+    assert_runs_like(graph, tiny_cnn(tmp_path / "original.onnx"))
+
+
+def test_another_file_never_stands_in_for_a_loaded_model_that_is_lost(head, path, tmp_path):
+    model_id = head.add(path)
+    (tmp_path / "head" / f"{model_id}.model").unlink()
+    assert head.add(path, loaded_id=model_id) == model_id
+    (tmp_path / "head" / f"{model_id}.model").unlink()
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        head.add(tiny_cnn(path, seed=1), loaded_id=model_id)
+
+
+@pytest.mark.parametrize("size_change", [0, -500, 500])
+def test_damage_to_an_open_model_is_noticed(head, path, size_change):
+    file = head.open(head.add(path)).package.file
+    file.verify_unchanged()
+    with file.path.open("r+b") as writing:
+        writing.truncate(len(file.content) + size_change)
+        writing.seek(len(file.content) // 2)
+        writing.write(bytes(100))
+    with pytest.raises(ModelDamagedError):
+        file.verify_unchanged()
+
+
+def test_damage_that_leaves_the_files_times_alone_is_noticed_in_time(head, path, monkeypatch):
+    file = head.open(head.add(path)).package.file
+    monkeypatch.setattr(os, "pread", lambda _descriptor, size, _offset: bytes(size))
+    file.verify()
+    monkeypatch.setattr("placerd.pipeline.model.store_file.TRUST_CHECKSUM_S", 0)
+    with pytest.raises(ModelDamagedError):
+        file.verify()
+
+
+def test_an_open_model_does_not_mind_another_file_in_its_place(head, path, tmp_path):
+    graph = head.open(head.add(path))
+    stored = graph.package.file.path
+    (tmp_path / "other").write_bytes(bytes(stored.stat().st_size))
+    (tmp_path / "other").replace(stored)
+    assert_runs_like(graph, path)
