@@ -46,23 +46,40 @@ def train(folder, *arguments):
     return json.loads(done.stdout)["runs"]
 
 
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
+    return folder, train(folder, *SHORT, "--seed", "1,2")
+
+
 @pytest.mark.torch
-def test_a_grid_gives_a_checkpoint_and_a_log_each_and_a_seed_repeats(tmp_path):
-    runs = train(tmp_path, *SHORT, "--seed", "1,2")
-    train(tmp_path, *SHORT, "--seed", "2")
+def test_a_grid_gives_a_checkpoint_and_a_log_each(grid):
+    folder, runs = grid
 
     assert [run["checkpoint"] for run in runs] == [
         "checkpoints/dqn-seed=1.safetensors",
         "checkpoints/dqn-seed=2.safetensors",
     ]
-    first, second = ((tmp_path / run["checkpoint"]).read_bytes() for run in runs)
-    assert first != second == (tmp_path / "checkpoints/dqn.safetensors").read_bytes()
-    log = [json.loads(line) for line in (tmp_path / runs[0]["log"]).read_text().splitlines()]
+    first, second = ((folder / run["checkpoint"]).read_bytes() for run in runs)
+    assert first != second
+    log = [json.loads(line) for line in (folder / runs[0]["log"]).read_text().splitlines()]
     assert [line["steps"] for line in log] == [20, 40]
     assert log[-1]["loss"] > 0
     assert sum(log[-1]["action_shares"].values()) == pytest.approx(1)
 
 
+@pytest.mark.slow
+@pytest.mark.torch
+def test_a_seed_repeats_outside_its_grid(grid, tmp_path):
+    folder, runs = grid
+
+    train(tmp_path, *SHORT, "--seed", "2")
+
+    alone = (tmp_path / "checkpoints/dqn.safetensors").read_bytes()
+    assert alone == (folder / runs[1]["checkpoint"]).read_bytes()
+
+
+@pytest.mark.slow
 @pytest.mark.torch
 def test_sigterm_saves_and_training_resumes_from_there(tmp_path):
     path, log = tmp_path / "checkpoints/dqn.safetensors", tmp_path / "checkpoints/dqn.jsonl"

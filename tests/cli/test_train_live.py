@@ -50,6 +50,7 @@ def test_it_tries_clocks_saves_after_each_run_and_puts_the_limits_back(tmp_path,
     assert limits_khz(board) == found
 
 
+@pytest.mark.slow
 def test_a_benchmark_that_fails_teaches_nothing(tmp_path, board):
     found = limits_khz(board)
 

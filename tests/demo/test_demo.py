@@ -70,6 +70,7 @@ def tiny_model(tmp_path):
     return tmp_path / "tiny.onnx"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_dqn_moves_the_cut_and_the_clock_and_no_frame_suffers():
     resnet.pretrained_resnet18()
@@ -86,6 +87,17 @@ def test_the_dqn_moves_the_cut_and_the_clock_and_no_frame_suffers():
     assert "seeded" not in demo.preamble
 
 
+def test_a_short_story_plays_to_its_end_and_leaves_nothing_behind(tiny_model):
+    with start_demo("--seconds", 2, "--model", tiny_model) as demo:
+        assert demo.finish() == 0, demo.stderr
+        assert demo.survivors() == []
+        assert list(demo.scratch.glob("placerd-*")) == []
+    summary = json.loads(demo.stdout)
+    assert (summary["completed"], summary["policy"]) == (True, "dqn")
+    assert (summary["lost"], summary["wrong"]) == (0, 0)
+    assert summary["frames"] > 0
+
+
 def test_offline_it_runs_on_seeded_weights_and_ctrl_c_still_gives_a_summary(tmp_path):
     offline = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
     with start_demo("--seconds", 30, environment=offline) as demo:
@@ -98,7 +110,11 @@ def test_offline_it_runs_on_seeded_weights_and_ctrl_c_still_gives_a_summary(tmp_
     assert "Using seeded weights" in demo.preamble
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number",
+    [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda number: number.name,
+)
 def test_no_process_outlives_it_not_even_a_stopped_one(tiny_model, number):
     with start_demo("--seconds", 30, "--model", tiny_model) as demo:
         if number == signal.SIGKILL:
@@ -110,6 +126,7 @@ def test_no_process_outlives_it_not_even_a_stopped_one(tiny_model, number):
     assert "Traceback" not in demo.stderr
 
 
+@pytest.mark.slow
 def test_a_daemon_that_dies_ends_the_demo_with_its_name(tiny_model):
     with start_demo("--seconds", 30, "--model", tiny_model) as demo:
         [peer] = [daemon for daemon in demo.daemons if "/peer/" in daemon.cmdline()[-1]]

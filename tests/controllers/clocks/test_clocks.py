@@ -139,11 +139,14 @@ def test_a_cap_of_unknown_origin_is_forgotten_when_it_lifts(pi4):
 def test_the_guard_carries_on_if_new_limits_cannot_be_saved(pi4, tmp_path, caplog):
     put(pi4, CEILING, 900_000)
     with open_board(pi4) as board:
-        (tmp_path / "run/limits.tmp").mkdir()
+        in_the_way = tmp_path / "run/limits.json"
+        in_the_way.unlink(missing_ok=True)
+        in_the_way.mkdir()
         put(pi4, CEILING, 1_500_000)
         for second in range(3):
             tick(board, second, limit_c=30)
         assert limits_khz(pi4)["policy0"][1] == 600_000
+        in_the_way.rmdir()
     assert caplog.text.count("cannot save") == 1
 
 

@@ -32,7 +32,7 @@ def rock(tmp_path):
 
 
 def await_big(root, limits):
-    wait_for(lambda: CpufreqPolicy(root, "policy4").limits() == Limits(*limits), timeout_s=10)
+    wait_for(lambda: CpufreqPolicy(root, "policy4").limits() == Limits(*limits))
 
 
 def busy_at(frequency_khz):

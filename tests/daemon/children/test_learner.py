@@ -83,6 +83,7 @@ def test_the_learner_yields_to_everything_rests_while_hot_and_ends_with_the_poli
     assert not learner.is_running()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.torch
 def test_a_head_at_its_limit_learns_on_a_ration_of_cpu_time(head):
