@@ -124,7 +124,7 @@ def test_a_letterbox_has_grey_bars(taking):
 @pytest.mark.parametrize(
     ("array", "complaint"),
     [
-        (np.frombuffer(b"%!PS-Adobe-3.0", np.uint8), "none of JPEG, PNG"),
+        (np.frombuffer(b"%!PS-Adobe-3.0", np.uint8), "EPS is a program"),
         (saved(Image.effect_noise((64, 64), 50))[:2000], "truncated"),
         (saved(Image.new("1", (200, 200))), "200×200 pixels are too many"),
         (np.zeros((4, 4, 3), np.float32), r"but got float32\[4, 4, 3\]"),
