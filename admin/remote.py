@@ -1,4 +1,4 @@
-"""Short visits to the broker, by `placerd ctl` and `placerd doctor`."""
+"""Short visits to the broker, by `placerd ctl`, `placerd status --all` and `placerd doctor`."""
 
 import contextlib
 import queue
@@ -44,6 +44,18 @@ def send_command(config: Config, node: str, fields: Mapping[str, Any]) -> dict[s
     return replies | dict.fromkeys(sorted(asked - replies.keys()), silence)
 
 
+def node_states(config: Config) -> dict[str, dict[str, Any]]:
+    """Each node's last `state`, with `online` added. This needs neither a key nor commands."""
+    states, online = {}, {}
+    with _Visit(config, "+", leaves=("state", "availability")) as visit:
+        for node, message in visit.messages("state", LISTEN_S, retained=True):
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                states[node] = msgspec.json.decode(message.payload, type=dict[str, Any])
+        for node, message in visit.messages("availability", 0.1, retained=True):
+            online[node] = message.payload == b"online"
+    return {node: states[node] | {"online": online.get(node, False)} for node in sorted(states)}
+
+
 def strangers_on_broker(config: Config) -> tuple[Problem, ...]:
     """Whether the broker answers, and which of its nodes have another key or protocol."""
     if config.mqtt.host is None:
@@ -68,15 +80,17 @@ class _NoBrokerError(PlacerdError):
 
 
 class _Visit(contextlib.ExitStack):
-    """A connection that hears the announcements and replies of one node, or of `+`."""
+    """A connection that hears some topics of one node, or of `+`."""
 
-    def __init__(self, config: Config, node: str) -> None:
+    def __init__(
+        self, config: Config, node: str, leaves: tuple[str, ...] = ("announce", "reply")
+    ) -> None:
         super().__init__()
         if config.mqtt.host is None:
             raise PlacerdError("reaching another node needs mqtt.host in the config")
         self._config = config
         self._topics = Topics(config.cluster.name)
-        self._heard = {leaf: queue.SimpleQueue[MqttMessage]() for leaf in ("announce", "reply")}
+        self._heard = {leaf: queue.SimpleQueue[MqttMessage]() for leaf in leaves}
         self._broker = Broker(config, client_id=f"placerd-{secrets.token_hex(6)}")
         for leaf, heard in self._heard.items():
             self._broker.subscribe(self._topics.of(node, leaf), heard.put)
@@ -88,13 +102,15 @@ class _Visit(contextlib.ExitStack):
             raise _NoBrokerError(problem)
         return self
 
-    def messages(self, leaf: str, for_s: float) -> Iterator[tuple[str, MqttMessage]]:
+    def messages(
+        self, leaf: str, for_s: float, *, retained: bool = False
+    ) -> Iterator[tuple[str, MqttMessage]]:
         deadline_s = time.monotonic() + for_s
         with contextlib.suppress(queue.Empty):
             while (left_s := deadline_s - time.monotonic()) > 0:
                 message = self._heard[leaf].get(timeout=left_s)
                 node = self._topics.node_in(message.topic)
-                if is_node_name(node) and not message.replayed:
+                if is_node_name(node) and (retained or not message.replayed):
                     yield node, message
 
     def announcers(self) -> set[str]:

@@ -13,7 +13,8 @@ from placerd.daemon.node import Node
 from placerd.daemon.status import parts
 from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.problem_log import ProblemLog
-from placerd.daemon.status.status import ModelSummary, Role, Status, Totals
+from placerd.daemon.status.readiness import reasons_not_ready
+from placerd.daemon.status.status import ModelSummary, Role, SourceStatus, Status, Totals
 from placerd.support.periodic import Cadence
 
 # Every state lists every peer, so a large cluster publishes less often to spare the broker.
@@ -61,7 +62,7 @@ class Reporter:
         goal, lease, worker = settings.goal, node.survey.lease, node.worker
         met = target_met(goal, node.meter.recent)
         links = worker.report.links if worker else ()
-        return Status(
+        status = Status(
             **parts.board_fields(node.name, node.guard.state, lease.head if lease else None),
             **parts.plan_fields(node.name, node.head),
             cluster=settings.config.cluster.name,
@@ -81,7 +82,14 @@ class Reporter:
             frames=node.meter.status,
             peers=tuple(parts.peer_statuses(node.name, node.survey, links, node.head)),
             problems=tuple(self._problems(target_missed=met is False)),
+            sources=self._sources(),
         )
+        return msgspec.structs.replace(status, ready=not reasons_not_ready(status))
+
+    def _sources(self) -> dict[str, SourceStatus]:
+        if (source := self._node.source) is None:
+            return {}
+        return {"default": SourceStatus(up=source.up, frames=dict(source.frame_counts))}
 
     def _role(self) -> Role:
         if self._node.head:

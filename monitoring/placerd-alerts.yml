@@ -62,3 +62,25 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The worker of {{ $labels.instance }} keeps dying. See `journalctl -u placerd` there."
+
+      # A mean, so that trouble which clears for a moment now and then still counts. A source that
+      # is down has the next alert instead.
+      - alert: PlacerdNotReady
+        expr: avg_over_time(placerd_ready[2m]) < 0.5 unless on (job, instance) placerd_source_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} gives no good results. `placerd status` says why."
+
+      - alert: PlacerdSourceDown
+        expr: avg_over_time(placerd_source_up[2m]) < 0.5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The source {{ $labels.source }} of {{ $labels.instance }} gives no good results. `placerd status` says why."
+
+      - alert: PlacerdResultsLost
+        expr: increase(placerd_source_frames_total{outcome="lost"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Results of the source {{ $labels.source }} of {{ $labels.instance }} did not reach the broker."

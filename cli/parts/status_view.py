@@ -1,6 +1,7 @@
 """Draws a node's status: the cluster, the plan, and why that plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import msgspec
 from rich import box
@@ -27,6 +28,36 @@ _GUARD_NOTES = {"heat": "guard: too hot", "no_temperature": "guard: no temperatu
 
 def render(status: Status) -> RenderableType:
     return Group(*_summary(status), _nodes(status), *_why(status), *_problems(status))
+
+
+def render_all(states: Mapping[str, Mapping[str, Any]]) -> RenderableType:
+    """One line for each node, from the states on the broker."""
+    if not states:
+        return _text("No node of this cluster has been on the broker.")
+    table = _table("node", "version", "role", "°C", "frames/s", "state")
+    for node, state in states.items():
+        table.add_row(_text(node, "bold"), *_node_cells(state))
+    return table
+
+
+def _node_cells(state: Mapping[str, Any]) -> Iterable[Text]:
+    version = _text(str(state.get("software", _UNKNOWN)))
+    unknown = [_text(_UNKNOWN)] * 3
+    if not state["online"]:
+        return version, *unknown, _text("offline", "red")
+    try:
+        status = msgspec.convert(state, Status)
+    except msgspec.ValidationError:
+        return version, *unknown, _text("its state cannot be read", "yellow")
+    codes = " ".join(sorted({problem.code for problem in status.problems}))
+    verdict = "not ready" if status.ready is False else "paused" if status.paused else "running"
+    return (
+        version,
+        _text(status.role),
+        _text(_figure(status.temperature_c, "{:.0f}")),
+        _text(_figure(status.frames.fps if status.model else None, "{:.1f}")),
+        _text(f"{verdict}: {codes}", "yellow") if codes else _text(verdict),
+    )
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -66,6 +97,7 @@ def _summary(status: Status) -> Iterator[Text]:
         size = f"{model.blocks} blocks" if model.blocks else "not profiled yet"
         yield _text(f"{model.name} ({size}), policy {status.policy}, objective {status.objective}")
         yield from _frames(status)
+        yield from _sources(status)
     elif status.frames.computed_here:
         yield _text(f"{status.frames.computed_here} frames computed here.")
 
@@ -82,6 +114,13 @@ def _frames(status: Status) -> Iterator[Text]:
         verdicts = {None: ("not measured yet", ""), True: ("met", "green")}
         verdict, style = verdicts.get(status.target_met, ("missed", "red"))
         yield _text(f"Target ({', '.join(targets)}): {verdict}", style)
+
+
+def _sources(status: Status) -> Iterator[Text]:
+    for name, source in status.sources.items():
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in source.frames.items())
+        verdict, style = ("up", "") if source.up else ("down", "red")
+        yield _text(f"Source {name} is {verdict}: {counts}", style)
 
 
 def _nodes(status: Status) -> Table:

@@ -27,7 +27,7 @@ _BYTES_PER_MEGABIT = 1e6 / 8
 
 
 def metric_families(status: Status, totals: Totals) -> Iterator[Metric]:
-    for group in (_node, _board, _links, _plan, _frames, _agent, _health):
+    for group in (_node, _board, _links, _plan, _frames, _sources, _agent, _health):
         yield from group(status, totals)
 
 
@@ -99,6 +99,17 @@ def _frames(status: Status, totals: Totals) -> Iterator[Metric]:
     yield _counter("target_missed_seconds", "Time with a target missed.", totals.target_missed_s)
 
 
+def _sources(status: Status, _: Totals) -> Iterator[Metric]:
+    up = {name: source.up for name, source in status.sources.items()}
+    frames = {
+        (name, outcome): count
+        for name, source in status.sources.items()
+        for outcome, count in source.frames.items()
+    }
+    yield _gauge("source_up", "1 while a source's frames give good results.", up, "source")
+    yield _counter("source_frames", "What became of a source's frames.", frames, "source outcome")
+
+
 def _agent(_: Status, totals: Totals) -> Iterator[Metric]:
     yield SummaryMetricFamily(
         "placerd_decision_duration_seconds",
@@ -115,6 +126,7 @@ def _health(status: Status, totals: Totals) -> Iterator[Metric]:
     yield _counter("tick_overruns", "Ticks longer than the period.", totals.tick_overruns, "loop")
     yield _gauge("tick_age_seconds", "Since a loop last finished.", totals.tick_age_s, "loop")
     yield _counter("worker_restarts", "Restarts of the worker process.", totals.worker_restarts)
+    yield _gauge("ready", "1 while this node can give good results.", status.ready)
     yield _gauge("problem", "1 for each problem that the status lists.", problems, "code")
 
 

@@ -1,4 +1,4 @@
-"""Serves /metrics and /healthz."""
+"""Serves /metrics, /healthz and /readyz."""
 
 import errno
 import logging
@@ -6,7 +6,7 @@ import socket
 import socketserver
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, Self
 
@@ -16,12 +16,16 @@ from prometheus_client.registry import Collector
 
 from placerd.core.errors import PlacerdError
 from placerd.daemon.status.metric_families import metric_families
+from placerd.daemon.status.readiness import reasons_not_ready
 from placerd.daemon.status.status import Status, Totals
 from placerd.support.addresses import Address, format_address
+from placerd.support.logs import printable
 
 log = logging.getLogger(__name__)
 
 Snapshot = Callable[[], tuple[Status, Totals]]
+Checks = Mapping[str, Callable[[], list[str]]]
+"""By path, a function that lists what is wrong."""
 
 # The thermal guard lives in this process, so idle callers must not use up its threads or files.
 MAX_CONNECTIONS = 32
@@ -33,14 +37,16 @@ class MetricsServer:
 
     def __init__(self, listen: Address, snapshot: Snapshot, healthy: Callable[[], bool]) -> None:
         self._listen = listen
+        self._snapshot = snapshot
         self._healthy = healthy
         self._registry = CollectorRegistry()
         self._registry.register(_SnapshotCollector(snapshot))
         ProcessCollector(registry=self._registry)
 
     def __enter__(self) -> Self:
+        checks = {"/healthz": self._health_faults, "/readyz": self._readiness_faults}
         try:
-            self._server = _Server(self._listen, self._registry, self._healthy)
+            self._server = _Server(self._listen, self._registry, checks)
         except OSError as error:
             cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
             raise PlacerdError(
@@ -61,6 +67,12 @@ class MetricsServer:
         """The one in use, which the system chose if `listen` asked for 0."""
         return self._server.server_address[1]
 
+    def _health_faults(self) -> list[str]:
+        return [] if self._healthy() else ["a control loop has stalled"]
+
+    def _readiness_faults(self) -> list[str]:
+        return self._health_faults() or reasons_not_ready(self._snapshot()[0])
+
 
 class _SnapshotCollector(Collector):
     def __init__(self, snapshot: Snapshot) -> None:
@@ -75,10 +87,8 @@ class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(
-        self, listen: Address, registry: CollectorRegistry, healthy: Callable[[], bool]
-    ) -> None:
-        self.healthy = healthy
+    def __init__(self, listen: Address, registry: CollectorRegistry, checks: Checks) -> None:
+        self.checks = checks
         self.address_family, *_, address = socket.getaddrinfo(
             listen.host, listen.port, type=socket.SOCK_STREAM
         )[0]
@@ -114,15 +124,15 @@ class _Handler(MetricsHandler):
     timeout = _IDLE_TIMEOUT_S
 
     def do_GET(self) -> None:  # noqa: N802
-        match self.path.partition("?")[0]:
-            case "/metrics":
-                super().do_GET()
-            case "/healthz" if self.server.healthy():
-                self._answer(HTTPStatus.OK, "ok")
-            case "/healthz":
-                self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "a control loop has stalled")
-            case _:
-                self._answer(HTTPStatus.NOT_FOUND, "placerd serves /metrics and /healthz")
+        path = self.path.partition("?")[0]
+        if path == "/metrics":
+            super().do_GET()
+        elif path not in self.server.checks:
+            self._answer(HTTPStatus.NOT_FOUND, "placerd serves /metrics, /healthz and /readyz")
+        elif faults := self.server.checks[path]():
+            self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "\n".join(map(printable, faults)))
+        else:
+            self._answer(HTTPStatus.OK, "ok")
 
     def _answer(self, status: HTTPStatus, text: str) -> None:
         self.send_response(status)

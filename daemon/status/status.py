@@ -76,6 +76,13 @@ class FrameStatus(Struct, frozen=True, kw_only=True):
     computed_here: int = 0
 
 
+class SourceStatus(Struct, frozen=True, kw_only=True):
+    up: bool
+    """Whether its frames come out as good results."""
+    frames: dict[str, int]
+    """Since the start, by outcome: `published`, `failed`, `dropped` or `lost`."""
+
+
 class Status(BoardStatus, frozen=True, kw_only=True):
     version: int = STATUS_VERSION
     cluster: str
@@ -104,6 +111,10 @@ class Status(BoardStatus, frozen=True, kw_only=True):
     """Chosen, and waiting for its stages to be built."""
     runners_up: tuple[PlanStatus, ...]
     problems: tuple[Problem, ...]
+    # A node of an older release leaves out the fields from here on.
+    ready: bool | None = None
+    """Whether it can give good results now."""
+    sources: dict[str, SourceStatus] = {}
 
 
 class Totals(Struct, kw_only=True):

@@ -54,6 +54,17 @@ def frames() -> list[timeseries.Panel]:
             "percentunit",
             (rate("placerd_target_missed_seconds_total"), ""),
         ),
+        panel(
+            "Giving good results",
+            "bool_yes_no",
+            ("placerd_ready", ""),
+            ("placerd_source_up", "{{source}}"),
+        ),
+        panel(
+            "Sources' frames per second",
+            "none",
+            (rate("placerd_source_frames_total"), "{{source}} {{outcome}}"),
+        ),
     ]
 
 

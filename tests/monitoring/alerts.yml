@@ -106,3 +106,43 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: "The worker of a keeps dying. See `journalctl -u placerd` there."}
+
+  - name: not ready, but not while it starts, nor twice for one source
+    interval: 1m
+    input_series:
+      - {series: 'placerd_ready{instance="a"}', values: 1 0x6}
+      - {series: 'placerd_ready{instance="b"}', values: 0 0 1x5}
+      - {series: 'placerd_ready{instance="c"}', values: 0x7}
+      - {series: 'placerd_source_up{instance="c",source="door"}', values: 0x7}
+    alert_rule_test:
+      - alertname: PlacerdNotReady
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: "a gives no good results. `placerd status` says why."}
+
+  - name: a source that is down, even if it comes up for a moment
+    interval: 15s
+    input_series:
+      - {series: 'placerd_source_up{instance="a",source="door"}', values: 0x10 1 0x10}
+      - {series: 'placerd_source_up{instance="b",source="door"}', values: 1x10 0 0 1x10}
+    alert_rule_test:
+      - alertname: PlacerdSourceDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: a, source: door, severity: critical}
+            exp_annotations:
+              summary: "The source door of a gives no good results. `placerd status` says why."
+
+  - name: lost results, but not dropped frames
+    interval: 1m
+    input_series:
+      - {series: 'placerd_source_frames_total{instance="a",source="door",outcome="lost"}', values: 0 0 3x3}
+      - {series: 'placerd_source_frames_total{instance="b",source="door",outcome="lost"}', values: 5x5}
+      - {series: 'placerd_source_frames_total{instance="b",source="door",outcome="dropped"}', values: 0+9x5}
+    alert_rule_test:
+      - alertname: PlacerdResultsLost
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: a, source: door, outcome: lost, severity: warning}
+            exp_annotations: {summary: Results of the source door of a did not reach the broker.}

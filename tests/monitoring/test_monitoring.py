@@ -17,8 +17,8 @@ from tests.support.waiting import wait_for
 MONITORING = Path(__file__).parents[2] / "monitoring"
 DASHBOARD = (MONITORING / "grafana/placerd.json").read_text()
 
-# The demo sets no target and does not learn, so these queries are valid and find nothing.
-ABSENT_IN_THE_DEMO = ("placerd_target_frames_per_second", "placerd_agent_loss")
+# The demo has no target or source and does not learn, so these valid queries find nothing.
+ABSENT_IN_THE_DEMO = ("placerd_target_frames_per_second", "placerd_agent_loss", "placerd_source_")
 
 
 def promtool(*arguments, **options):

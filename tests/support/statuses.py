@@ -11,6 +11,7 @@ from placerd.daemon.status.status import (
     ModelSummary,
     PeerStatus,
     PlanStatus,
+    SourceStatus,
     Status,
     Totals,
 )
@@ -79,6 +80,8 @@ def head_status(**changes):
         pending_plan=None,
         runners_up=(plan_status(Route.whole("porch", 14), fps=7.3, bottleneck="heat"),),
         problems=(Problem(code="no_vcgencmd", message="No vcgencmd.", fix="Install it."),),
+        ready=True,
+        sources={"default": SourceStatus(up=True, frames={"published": 90, "lost": 2})},
     )
     return replace(status, **changes)
 
@@ -98,6 +101,7 @@ def bare_status():
         plan=None,
         runners_up=(),
         problems=(),
+        sources={},
     )
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Route
+from placerd.core.problem import Problem
 from placerd.daemon.status.metrics import MAX_CONNECTIONS, MetricsServer
 from placerd.daemon.status.status import ModelSummary, Totals
 from placerd.support.addresses import Address
@@ -51,6 +52,9 @@ def test_values_are_in_base_units(node):
         "placerd_link_bandwidth_bytes_per_second{peer=shed}": 1e7,
         "placerd_link_round_trip_seconds{peer=shed}": 0.0025,
         "placerd_peers": 1,
+        "placerd_ready": 1,
+        "placerd_source_up{source=default}": 1,
+        "placerd_source_frames_total{outcome=lost,source=default}": 2,
         "placerd_split_block": 6,
         "placerd_frames_total{outcome=delivered}": 90,
         "placerd_stage_frames_total": 90,
@@ -121,3 +125,18 @@ def test_a_port_in_use_is_named_and_is_free_again_afterwards():
             pass
     with server_at("127.0.0.1", port):
         assert get(f"http://127.0.0.1:{port}/healthz")[0] == 200
+
+
+def test_readyz_names_what_stops_results_while_healthz_stays_well(node):
+    assert node.get("/readyz") == (200, "ok\n")
+    down = Problem(code="source", message="The camera is down.", fix="Plug it in.")
+    node.status = head_status(problems=(*node.status.problems, down))
+    assert node.get("/readyz") == (503, f"{down}\n")
+    assert node.get("/healthz") == (200, "ok\n")
+
+
+def test_a_node_is_not_ready_while_its_model_loads_or_a_loop_is_stalled(node):
+    node.status = head_status(plan=None)
+    assert node.get("/readyz") == (503, "The model resnet18.onnx is still being loaded.\n")
+    node.status, node.healthy = bare_status(), False
+    assert node.get("/readyz") == (503, "a control loop has stalled\n")
