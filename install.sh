@@ -6,6 +6,7 @@ set -euo pipefail
 usage() {
   cat <<'END'
 Usage: sudo ./install.sh [OPTIONS]
+       sudo ./install.sh --rollback
 
   --lean                     Leave out torch, which only learning on this board needs.
   --node-id ID               This node's name.  [default: the hostname]
@@ -16,22 +17,26 @@ Usage: sudo ./install.sh [OPTIONS]
   --model FILE               An ONNX model for this node to run.
   --camera                   Let the service open the video devices.
   --no-start                 Enable the service, but do not start it now.
+  --rollback                 Undo the last upgrade. It needs no network.
 
-It asks no questions. Run again, it keeps the config, the key and what was learned.
+It asks no questions. Run again, it upgrades, and keeps the config, the key and what was learned.
+If the new version does not become ready, it goes back to the old one.
 END
 }
 
-say() { echo "install.sh: $*" >&2; }
+say() { echo "install.sh: $*" >&2 || true; }
 fail() { say "$1"; exit "${2:-1}"; }
 
 # Mistakes are caught here too, so that nobody waits for the downloads to hear of one.
 lean=false
+rollback=false
 options=()
 while [ $# -gt 0 ]; do
   case $1 in --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;; esac
   case $1 in
     -h | --help) usage; exit ;;
     --lean) lean=true ;;
+    --rollback) rollback=true ;;
     --camera | --no-start) options+=("$1") ;;
     --node-id | --broker | --mqtt-username | --mqtt-password-file | --key-file | --model)
       # An empty variable, unquoted, would make the next option this one's value.
@@ -46,6 +51,7 @@ while [ $# -gt 0 ]; do
   esac
   shift
 done
+if $rollback && [ ${#options[@]} -gt 0 ]; then fail "--rollback takes no other options." 2; fi
 
 [ "$(id -u)" -eq 0 ] || fail "this changes the system, so it needs root. Run it again with sudo."
 # A 32-bit Raspberry Pi OS often runs a 64-bit kernel, so uname cannot tell.
@@ -53,6 +59,20 @@ done
 
 # The system's own Python: one under someone's home would be out of the service's reach.
 python=${PYTHON:-/usr/bin/python3}
+here=$(dirname "$(readlink -f "$0")")
+# Carry on if the terminal goes away: it may be an SSH session on Wi-Fi.
+trap '' HUP PIPE
+# With a trap, bash lets the running command finish undoing its work before it cleans up.
+trap 'exit 130' INT TERM
+
+# One at a time, since each removes the venvs that it does not know.
+umask 077
+exec 9>/run/placerd-install.sh.lock
+umask 022
+flock --nonblock 9 || fail "another install.sh is running. Wait for it to end."
+
+if $rollback; then exec "$python" -I "$here/admin/rollback.py"; fi
+
 if ! "$python" -c 'import ensurepip' 2>/dev/null; then
   command -v apt-get >/dev/null || fail "install Python 3.11 or later, with its venv module."
   say "installing python3-venv"
@@ -62,7 +82,6 @@ fi
 "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
   fail "placerd needs Python 3.11 or later, and $python is older."
 
-umask 022
 mkdir -p /opt/placerd
 venv=$(mktemp -d "/opt/placerd/venv-$(date +%Y%m%d)-XXXX")
 chmod 755 "$venv"
@@ -82,7 +101,7 @@ pip() { "$venv/bin/python" -I -m pip --quiet --no-input --disable-pip-version-ch
 install_torch() {
   if [ "$(uname -m)" = aarch64 ]; then
     # PyPI's last build that has no CUDA and is not known to crash on a Pi 3 or 4.
-    pip install 'torch==2.9.1'
+    pip install --constraint "$here/constraints.txt" 'torch==2.9.1'
   else
     pip install --index-url https://download.pytorch.org/whl/cpu 'torch==2.13.0+cpu'
   fi
@@ -97,9 +116,12 @@ say "installing placerd into $venv"
 "$python" -m venv "$venv"
 # From a copy, or the build would leave root's files in this folder.
 mkdir "$TMPDIR/source"
-tar -C "$(dirname "$(readlink -f "$0")")" --anchored --exclude='./.?*' --exclude=./build \
+tar -C "$here" --anchored --exclude='./.?*' --exclude=./build \
   --exclude='./*.egg-info' --exclude='*.onnx' -cf - . | tar -C "$TMPDIR/source" -xf -
-pip install --only-binary :all: "$TMPDIR/source[video]"
+# Only tested versions, also of the build's own tool: pip would give an isolated build the newest.
+tested=(--only-binary :all: --constraint "$TMPDIR/source/constraints.txt")
+pip install "${tested[@]}" setuptools
+pip install "${tested[@]}" --no-build-isolation "$TMPDIR/source[video]"
 "$venv/bin/python" -I -c 'import onnxruntime' || fail "ONNX Runtime does not run on this CPU."
 
 if ! $lean; then

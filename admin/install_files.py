@@ -91,6 +91,12 @@ def configure(layout: Layout, choices: Choices) -> list[Path]:
     return list(secret_files)
 
 
+def replaced_files(layout: Layout, choices: Choices) -> list[Path]:
+    """The files beside the config that `configure` may write."""
+    names = (*_weight_files(choices.model), choices.model.name) if choices.model else ()
+    return [layout.key, layout.password, *(layout.models / name for name in names)]
+
+
 @contextlib.contextmanager
 def _blaming_the_choices(layout: Layout) -> Iterator[None]:
     """A line number would point into a config that was never written."""

@@ -19,7 +19,8 @@ def install(no_start: bool, **choices: Any) -> None:
     """Install or upgrade the systemd service.
 
     Files are copied to where the service can read them. Run again, it keeps the config, the key
-    and what was learned, and changes only what its options name.
+    and what was learned, and changes only what its options name. If the service then does not
+    become ready, all is put back as it was.
     """
     from placerd.admin import install as service
     from placerd.admin.install_files import BadChoiceError, Choices

@@ -1,6 +1,7 @@
 """A throwaway Debian with a real systemd as PID 1, and a network of its own."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sysconfig
@@ -36,7 +37,7 @@ class Container:
         return Path(f"/proc/{self.pid}/root", str(inside).lstrip("/"))
 
     def command(self, script, user="root"):
-        home = "/root" if user == "root" else f"/home/{user}"
+        home = {"root": "/root", "placerd": "/var/lib/placerd"}.get(user, f"/home/{user}")
         enter = ("nsenter", "--target", str(self.pid), "--all", "env", "-i", f"PATH={_PATH}")
         become = ("setpriv", "--reuid", user, "--regid", user, "--init-groups")
         shell = ("env", "-C", home, f"HOME={home}", f"USER={user}", "LANG=C.UTF-8", "bash")
@@ -57,6 +58,20 @@ class Container:
         done = self.attempt(script, user)
         assert done.returncode == 0, f"{script}\n{done.stdout}\n{self.journal()[-3000:]}"
         return done.stdout.strip()
+
+    @contextlib.contextmanager
+    def network(self):
+        """Sockets that this thread opens meanwhile belong to the container's network for good."""
+        with (
+            Path("/proc/thread-self/ns/net").open() as own,
+            Path(f"/proc/{self.pid}/ns/net").open() as inside,
+        ):
+            setns = ctypes.CDLL(None).setns
+            assert setns(inside.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert setns(own.fileno(), 0) == 0
 
     def journal(self, options=""):
         return self.attempt(f"journalctl --unit placerd --output cat {options}").stdout

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
+import zipfile
 from pathlib import Path
 
 from tests.support.system import require_program
@@ -21,33 +21,39 @@ _INSTALLED = "systemd-sysv systemd-container dbus python3-venv sudo iproute2 pro
 _DOWNLOADED = "mosquitto mosquitto-clients"
 
 
-def debian_root():
+def debian_root(suite):
     def build(root):
         debootstrap = require_program("debootstrap", package="debootstrap")
-        _run(debootstrap, "--variant=minbase", SUITE, root)
+        _run(debootstrap, "--variant=minbase", suite, root)
         install = ("chroot", root, "apt-get", "install", "-y", "--no-install-recommends")
         _run(*install, "-o", "Dpkg::Options::=--force-unsafe-io", *_INSTALLED.split())
         _run("chroot", root, "apt-get", "clean")
         _run(*install, "--download-only", *_DOWNLOADED.split())
 
-    return _cached(SUITE, _INSTALLED + _DOWNLOADED, build)
+    return _cached(suite, _INSTALLED + _DOWNLOADED, build)
 
 
-def wheelhouse():
+def wheelhouse(suite):
     """All that `install.sh --lean` needs."""
-    pyproject = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    project = pyproject["project"]
-    wanted = [
-        *pyproject["build-system"]["requires"],
-        *project["dependencies"],
-        *project["optional-dependencies"]["video"],
-    ]
+    constraints = REPOSITORY / "constraints.txt"
 
     def build(folder):
-        target = ("--python-version", _PYTHONS[SUITE], "--only-binary", ":all:")
+        target = ("--python-version", _PYTHONS[suite], "--only-binary", ":all:")
+        wanted = ("--no-deps", "--requirement", constraints)
         _run(sys.executable, "-m", "pip", "download", *target, "--dest", folder, *wanted)
 
-    return _cached(f"{SUITE}-wheels", " ".join(wanted), build)
+    return _cached(f"{suite}-wheels", constraints.read_text(), build)
+
+
+def write_wheel(folder, name, version, source):
+    """A made-up release of a library, with one module."""
+    info = f"{name}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", source)
+        wheel.writestr(f"{info}/METADATA", metadata)
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr(f"{info}/RECORD", f"{name}.py,,\n{info}/METADATA,,\n{info}/WHEEL,,")
 
 
 def _cached(name, recipe, build):

@@ -1,11 +1,12 @@
 """A container made up as a blank Pi 4: FUSE for its cpufreq, a user with sudo, placerd's source."""
 
 import contextlib
+import json
 import os
 import shutil
 
 from tests.service.container import booted
-from tests.service.debian import REPOSITORY, debian_root, wheelhouse
+from tests.service.debian import REPOSITORY, SUITE, debian_root, wheelhouse
 from tests.support import fuse_sysfs
 from tests.support.boards import make_board, put
 from tests.support.system import unavailable
@@ -27,10 +28,10 @@ echo 'pi ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/pi
 
 
 @contextlib.contextmanager
-def blank_pi(folder, name):
+def blank_pi(folder, name, suite=SUITE):
     if os.geteuid() != 0:
         unavailable("needs root, to boot a container")
-    image, wheels = debian_root(), wheelhouse()
+    image, wheels = debian_root(suite), wheelhouse(suite)
     tree = make_board("pi4b", folder / f"{name}-tree")
     for limit, khz in zip(("min", "max"), AS_FOUND_KHZ, strict=True):
         put(tree, f"{POLICY[1:]}/scaling_{limit}_freq", khz)
@@ -49,3 +50,12 @@ def copy_source(pi, inside):
 
 def limits_khz(pi):
     return tuple(int(pi.path(f"{POLICY}/scaling_{end}_freq").read_text()) for end in ("min", "max"))
+
+
+def status(pi):
+    return json.loads(pi.run("placerd status --json"))
+
+
+def unit(pi, name, service="placerd"):
+    """One of the properties that systemd keeps for a service."""
+    return pi.run(f"systemctl show {service} --value --property {name}")

@@ -3,12 +3,11 @@
 import json
 import re
 import subprocess
-import zipfile
 
 import pytest
 
-from tests.service.debian import REPOSITORY
-from tests.service.pi import AS_FOUND_KHZ, POLICY, blank_pi, copy_source, limits_khz
+from tests.service.debian import REPOSITORY, write_wheel
+from tests.service.pi import AS_FOUND_KHZ, POLICY, blank_pi, copy_source, limits_khz, status, unit
 from tests.support.models import tiny_cnn
 from tests.support.waiting import wait_for
 
@@ -66,14 +65,6 @@ def pin(pi):
     wait_for(lambda: limits_khz(pi)[1] == PINNED_KHZ, what="the pinned clock")
 
 
-def status(pi):
-    return json.loads(pi.run("placerd status --json"))
-
-
-def unit(pi, name):
-    return pi.run(f"systemctl show placerd --value --property {name}")
-
-
 def edit_config(pi, old, new):
     text = pi.path(CONFIG).read_text()
     assert old in text
@@ -93,13 +84,7 @@ def restart(pi):
 def offer_torch_for_another_cpu(folder):
     """A wheel that dies on import, in each version that install.sh may ask for."""
     for version in re.findall(r"'torch==(.+?)'", (REPOSITORY / "install.sh").read_text()):
-        info = f"torch-{version}.dist-info"
-        metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}"
-        with zipfile.ZipFile(folder / f"torch-{version}-py3-none-any.whl", "w") as wheel:
-            wheel.writestr("torch.py", "import signal; signal.raise_signal(signal.SIGILL)")
-            wheel.writestr(f"{info}/METADATA", metadata)
-            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-            wheel.writestr(f"{info}/RECORD", f"torch.py,,\n{info}/METADATA,,\n{info}/WHEEL,,")
+        write_wheel(folder, "torch", version, "import signal; signal.raise_signal(signal.SIGILL)")
 
 
 def test_it_runs_without_root_and_reports_to_systemd(pi):
@@ -239,6 +224,7 @@ def test_a_failed_upgrade_leaves_the_service_as_it_was(pi):
 def test_an_upgrade_keeps_the_config_the_key_and_what_was_learned(pi):
     edit_config(pi, "temperature_limit_c: 75", "temperature_limit_c: 68")
     fingerprint = "find /etc/placerd /var/lib/placerd -type f -exec sha256sum {} +"
+    old_venv = pi.run("readlink /opt/placerd/venv")
     kept = set(pi.run(fingerprint).splitlines())
     assert any("/var/lib/placerd" in line for line in kept)
 
@@ -250,7 +236,8 @@ def test_an_upgrade_keeps_the_config_the_key_and_what_was_learned(pi):
     assert pi.run("find /opt/placerd -maxdepth 5 -name 'torch*'") == ""
     assert (status(pi)["software"], status(pi)["temperature_limit_c"]) == ("99.0", 68)
     assert kept <= set(pi.run(fingerprint).splitlines())
-    assert pi.run("ls -d /opt/placerd/venv-*") == pi.run("readlink /opt/placerd/venv")
+    venvs = {old_venv, pi.run("readlink /opt/placerd/venv")}
+    assert set(pi.run("ls -d /opt/placerd/venv-*").split()) == venvs
     pin(pi)
     pi.run("systemctl stop placerd")
     assert limits_khz(pi) == AS_FOUND_KHZ
