@@ -5,6 +5,8 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The thread pools of NumPy and PyTorch spin while they wait, which starves the tests beside them.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# The tests start hundreds of processes, and each would compile placerd anew.
+os.environ["PYTHONDONTWRITEBYTECODE"] = ""
 
 import pytest
 from hypothesis import HealthCheck, settings

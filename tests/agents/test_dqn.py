@@ -17,6 +17,7 @@ from placerd.simulation.held_out import evaluation_scenarios
 from placerd.simulation.simulator.cluster import SimulatedCluster
 from placerd.simulation.simulator.episode import run_episode, summarise
 from placerd.simulation.traces import Trace
+from tests.support.marks import slow
 from tests.support.observations import make_observation
 
 
@@ -30,7 +31,7 @@ def run(policy, scenario, duration_s=60):
     return list(run_episode(SimulatedCluster(scenario, 0), decide, duration_s))
 
 
-@pytest.mark.parametrize("objective", ["throughput", "latency", "energy"])
+@pytest.mark.parametrize("objective", ["throughput", *slow("latency", "energy")])
 def test_the_shipped_weights_keep_up_with_the_planner_and_beat_chance(objective):
     def merit(make_policy):
         runs = (run(make_policy(), case) for case in evaluation_scenarios(objective, 0)[:3])

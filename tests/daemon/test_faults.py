@@ -9,6 +9,7 @@ from tests.support.boards import limits_khz, set_temperature
 from tests.support.broker import Listener
 from tests.support.cluster import problem_codes
 from tests.support.load import Load
+from tests.support.marks import slow
 from tests.support.waiting import wait_for
 
 AS_FOUND = {"policy0": (600_000, 1_500_000)}
@@ -32,15 +33,17 @@ def test_a_dead_peers_frames_run_at_home_until_it_returns(pair, model):
     with Load(head.socket, model) as load:
         wait_until_computing(peer)
         peer.stop(signal.SIGKILL)
+        load.slow_down_to(50)
         head.wait_until(lambda status: "pin_suspended" in problem_codes(status))
         load.wait_for_more()
         wait_until_computing(peer.start())
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [*slow(signal.SIGKILL), signal.SIGSTOP])
 def test_dead_and_frozen_workers_are_replaced(pair, model, number):
     head, peer = pair
-    with Load(head.socket, model):
+    # Frames pile up in a frozen worker; only a full pipeline is sure to have some in a killed one.
+    with Load(head.socket, model, frames_per_s=50 if number == signal.SIGSTOP else None):
         for node in (peer, head):
             wait_until_computing(peer)
             pid = node.status()["worker_pid"]
@@ -60,7 +63,7 @@ def test_a_peer_governs_itself_once_its_head_is_dead(pair):
 
 def test_a_lost_broker_stops_nothing_and_commands_work_when_it_is_back(cluster, pair, model):
     head, peer = pair
-    with Load(head.socket, model):
+    with Load(head.socket, model, frames_per_s=50):
         cluster.broker.stop()
         wait_for(lambda: head.command("observe")["nodes"]["b"]["stale"])
         wait_until_computing(peer)
@@ -83,7 +86,7 @@ def test_nodes_that_start_before_their_broker_find_each_other(cluster, model):
 
 def test_a_peer_that_cannot_cool_down_is_spared(pair, model):
     head, peer = pair
-    with Load(head.socket, model) as load:
+    with Load(head.socket, model, frames_per_s=50) as load:
         wait_until_computing(peer)
         set_temperature(peer.root, 85)
         head.wait_until(lambda status: status["plan"]["split"] == status["model"]["blocks"])

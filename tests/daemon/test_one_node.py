@@ -84,7 +84,7 @@ def test_a_dry_run_plans_and_writes_no_clock(cluster, model):
     head.wait_for_peers("b")
     head.command("pin", split=2, frequency_mhz=900)
     head.wait_until(lambda status: status["plan"]["clocks_mhz"].get("b") == {"policy0": 900})
-    with Load(head.socket, model):
+    with Load(head.socket, model, frames_per_s=200):
         peer.wait_until(lambda status: status["frames"]["computed_here"] > 100)
     assert limits_khz(head.root) == limits_khz(peer.root) == AS_FOUND
 
@@ -103,7 +103,7 @@ def test_a_broken_model_is_reported_while_the_board_stays_guarded(cluster):
 def test_reload_applies_a_good_config_and_survives_a_bad_one(cluster, model):
     node = cluster.node("a", pipeline={"model": model})
     node.wait_until(lambda status: status["plan"])
-    with Load(node.socket, model) as load:
+    with Load(node.socket, model, frames_per_s=100) as load:
         node.configure(control={"policy": "planner", "period_s": 0.5}, pipeline={"threads": 2})
         assert node.command("reload") == {
             "applied": ["control.period_s", "control.policy"],
@@ -122,13 +122,23 @@ def test_reload_applies_a_good_config_and_survives_a_bad_one(cluster, model):
         load.wait_for_more()
 
 
+def test_the_dqn_lowers_the_clock_to_save_energy_under_a_light_load(cluster, model):
+    node = cluster.node("a", control={"objective": "energy"}, pipeline={"model": model})
+    node.wait_until(lambda status: status["plan"])
+    with Load(node.socket, model, frames_per_s=20) as load:
+        load.wait_for_more()
+        wait_for(lambda: limits_khz(node.root)["policy0"][1] < 1_500_000)
+    status = node.status()
+    assert (status["policy"], status["guard"], status["overrides"]) == ("dqn", None, {})
+
+
 def test_set_changes_the_goal_and_a_missed_target_is_said(cluster, model):
     node = cluster.node("a", pipeline={"model": model})
     node.wait_until(lambda status: status["plan"])
     node.command(
         "set", objective="energy", max_latency_ms=0.001, policy="local", temperature_limit_c=70
     )
-    with Load(node.socket, model):
+    with Load(node.socket, model, frames_per_s=50):
         status = node.wait_until(lambda status: status["target_met"] is False)
     assert "target_missed" in problem_codes(status)
     assert (status["policy"], status["objective"]) == ("local", "energy")

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support import models, resnet
+from tests.support.marks import slow
 from tests.support.system import PLACERD, free_port, placerd
 from tests.support.waiting import wait_for
 
@@ -87,8 +88,10 @@ def test_the_dqn_moves_the_cut_and_the_clock_and_no_frame_suffers():
     assert "seeded" not in demo.preamble
 
 
-def test_a_short_story_plays_to_its_end_and_leaves_nothing_behind(tiny_model):
-    with start_demo("--seconds", 2, "--model", tiny_model) as demo:
+@pytest.mark.timeout(400)
+def test_a_short_story_plays_to_its_end_and_leaves_nothing_behind():
+    resnet.pretrained_resnet18()
+    with start_demo("--seconds", 2) as demo:
         assert demo.finish() == 0, demo.stderr
         assert demo.survivors() == []
         assert list(demo.scratch.glob("placerd-*")) == []
@@ -96,8 +99,10 @@ def test_a_short_story_plays_to_its_end_and_leaves_nothing_behind(tiny_model):
     assert (summary["completed"], summary["policy"]) == (True, "dqn")
     assert (summary["lost"], summary["wrong"]) == (0, 0)
     assert summary["frames"] > 0
+    assert "seeded" not in demo.preamble
 
 
+@pytest.mark.slow
 def test_offline_it_runs_on_seeded_weights_and_ctrl_c_still_gives_a_summary(tmp_path):
     offline = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
     with start_demo("--seconds", 30, environment=offline) as demo:
@@ -110,11 +115,7 @@ def test_offline_it_runs_on_seeded_weights_and_ctrl_c_still_gives_a_summary(tmp_
     assert "Using seeded weights" in demo.preamble
 
 
-@pytest.mark.parametrize(
-    "number",
-    [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
-    ids=lambda number: number.name,
-)
+@pytest.mark.parametrize("number", [*slow(signal.SIGTERM), signal.SIGKILL], ids=lambda n: n.name)
 def test_no_process_outlives_it_not_even_a_stopped_one(tiny_model, number):
     with start_demo("--seconds", 30, "--model", tiny_model) as demo:
         if number == signal.SIGKILL:

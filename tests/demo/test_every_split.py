@@ -1,9 +1,13 @@
+import pytest
+
 from placerd.pipeline import Client
 from tests.support import resnet
 from tests.support.cluster import Cluster
 from tests.support.models import assert_same_outputs
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_two_daemons_see_the_cat_at_every_split_of_resnet18():
     cat = resnet.picture_inputs(resnet.cat_picture())
     expected = {"logits": resnet.whole_model_logits(cat)}

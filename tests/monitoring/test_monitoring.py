@@ -1,6 +1,5 @@
 import contextlib
 import json
-import socket
 import subprocess
 import urllib.parse
 from pathlib import Path
@@ -52,20 +51,13 @@ def running(*command):
             process.terminate()
 
 
-def two_free_ports():
-    while True:
-        port = free_port()
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port + 1)):
-            return port, port + 1
-
-
 @pytest.fixture(scope="module")
 def watched_demo(tmp_path_factory):
     """The demo's two metrics addresses, and a way to query a Prometheus that scrapes them."""
     folder = tmp_path_factory.mktemp("prometheus")
     program = require_program("prometheus", package="prometheus")
-    ports = two_free_ports()
-    targets = [f"127.0.0.1:{port}" for port in ports]
+    port = free_port(count=2)
+    targets = [f"127.0.0.1:{port}", f"127.0.0.1:{port + 1}"]
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
     config["scrape_configs"][0].update(scrape_interval="1s", static_configs=[{"targets": targets}])
@@ -83,8 +75,10 @@ def watched_demo(tmp_path_factory):
             return json.loads(body)["data"]["result"] if code == 200 else []
 
     model = tiny_cnn(folder / "net.onnx", size=96)
+    # A long story, so that the demo outlasts the tests even on a busy machine.
+    options = ("--model", model, "--metrics-port", port, "--seconds", 600, "--json")
     with (
-        running(*PLACERD, "demo", "--model", model, "--metrics-port", ports[0], "--json") as demo,
+        running(*PLACERD, "demo", *options) as demo,
         running(
             program,
             f"--config.file={folder}/prometheus.yml",

@@ -20,6 +20,9 @@ from tests.support.broker import Mosquitto
 from tests.support.system import PLACERD, free_port
 from tests.support.waiting import wait_for
 
+# Each request costs both ends CPU time, which the tests beside this one need.
+STATUS_PERIOD_S = 0.05
+
 
 class Daemon:
     def __init__(self, folder, config, *, prefix=(), arguments=(), environment=None):
@@ -78,7 +81,8 @@ class Daemon:
                 return condition(last) and last
 
         try:
-            return wait_for(matching, timeout_s=timeout_s, what=f"{self.name}'s status")
+            what = f"{self.name}'s status"
+            return wait_for(matching, timeout_s=timeout_s, what=what, period_s=STATUS_PERIOD_S)
         except AssertionError as error:
             raise AssertionError(f"{error}\nlast status: {last}\nlog:\n{self.log}") from None
 

@@ -21,7 +21,6 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.system import require_program, unavailable
 from tests.support.waiting import wait_for
 
 KERNELS = ("old", "new")
@@ -151,6 +150,9 @@ def writes(tree):
 @contextlib.contextmanager
 def mounted(tree, mountpoint, *, kernel="new", delay_s=0.05):
     """Serve `tree` at `mountpoint` from another process."""
+    # Here, because it loads pytest, which would take most of that process's start.
+    from tests.support.system import require_program, unavailable
+
     fusermount = require_program("fusermount3", package="fuse3")
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         unavailable("needs /dev/fuse")

@@ -40,6 +40,10 @@ class Load:
         self._stopping.set()
         self._thread.join(90)
 
+    def slow_down_to(self, frames_per_s):
+        """Leave the cores to other tests, once the pipeline need no longer be full."""
+        self._period_s = 1 / frames_per_s
+
     def wait_for_more(self, frames=20):
         wanted = self.right + frames
         wait_for(lambda: self.right >= wanted or self.errors, what="more results")

@@ -15,6 +15,7 @@ from placerd.core.pins import apply_pin
 from placerd.core.plan import Pin, Plan, Route, Stage
 from placerd.core.search.simplex import maximise
 from placerd.core.validation import check_plan, fitting_route, routes_can_run
+from tests.support.marks import slow
 from tests.support.observations import MB, PI, VM, make_node, make_observation, random_profile
 from tests.support.planning import Periods, best_for, planner_for
 
@@ -88,7 +89,7 @@ def test_the_search_matches_the_best_mix_of_every_possible_route(seed):
     assert found_fps >= 0.97 * exhaustive.predict(Plan(routes)).capacity_fps
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(8), *slow(*range(8, 24))])
 def test_a_model_too_big_for_any_node_gets_the_best_chain_or_none(seed):
     rng, profile = random.Random(seed), random_profile(seed, 6)
     whole_mb = profile.memory_bytes(0, 6) // MB

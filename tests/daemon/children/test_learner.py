@@ -213,6 +213,7 @@ def test_a_real_daemon_gathers_a_lesson_and_saves_on_request(tmp_path):
             for _ in client.stream(itertools.repeat(random_frame(0))):
                 if learner := learner_process(daemon.process.pid):
                     break
+                time.sleep(0.01)
         saved = Path(daemon.command("save_checkpoint")["path"])
 
         assert daemon.status()["policy"] == "dqn"

@@ -50,10 +50,10 @@ def test_an_idle_head_serves_a_busy_one_until_it_has_frames_of_its_own(cluster, 
     first, second = (cluster.node(name, pipeline={"model": model}) for name in "ab")
     for head in (first, second):
         head.wait_until(lambda status: status["plan"] and status["peers"])
-    with Load(first.socket, model):
+    with Load(first.socket, model, frames_per_s=100):
         first.wait_for_peers("b")
         first.pin_split(1)
-        with Load(second.socket, model) as load:
+        with Load(second.socket, model, frames_per_s=100) as load:
             second.wait_until(lambda status: status["serving"] is None)
             first.wait_for_peers()
             load.wait_for_more()
@@ -92,6 +92,7 @@ def test_a_head_that_has_lost_its_model_leaves_the_peers_to_others(cluster, mode
     head, peer = cluster.node("a", pipeline={"model": own_model}), cluster.node("b")
     worker_pid = head.wait_for_peers("b")["worker_pid"]
     Path(own_model).unlink()
+    shutil.rmtree(head.config["node"]["state_dir"] / "models")
     os.kill(worker_pid, signal.SIGKILL)
     peer.wait_until(lambda status: status["serving"] is None)
     with Listener(cluster.broker) as mqtt:

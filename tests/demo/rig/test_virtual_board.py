@@ -30,8 +30,8 @@ def sensor_c(board):
 
 
 def settle(board, load_ratio):
-    for _ in range(200):
-        board.step(0.02, load_ratio)
+    for _ in range(80):
+        board.step(0.05, load_ratio)
     return sensor_c(board)
 
 
