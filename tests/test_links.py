@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
+
+from placerd.daemon.config.file import KEYS
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
@@ -37,3 +40,16 @@ def test_make_targets_exist_and_are_in_the_help(page):
     listed = re.findall(r"^([\w-]+):.*## ", (REPOSITORY / "Makefile").read_text(), re.MULTILINE)
     named = re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.MULTILINE)
     assert set(named) <= set(listed)
+
+
+@each_page
+def test_config_examples_use_keys_that_exist(page):
+    sections = {key.partition(".")[0] for key in KEYS}
+    examples = re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
+    used = {
+        f"{section}.{key}"
+        for example in map(yaml.safe_load, examples)
+        for section in sections.intersection(example if isinstance(example, dict) else ())
+        for key in example[section]
+    }
+    assert used <= set(KEYS)
