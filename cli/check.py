@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from placerd.cli.parts.options import config_option, json_option, print_json
+from placerd.core.errors import ConfigError, PlacerdError
 
 
 @click.command()
@@ -13,8 +14,18 @@ def check(config_path: Path | None, as_json: bool) -> None:
     from placerd.daemon.config.config import DEFAULT_CONFIG_PATH
     from placerd.daemon.config.file import load_config, masked
     from placerd.daemon.config.secrets import read_key
+    from placerd.pipeline.tasks_labels import read_labels
+    from placerd.support.uris import ADDRESS_FIX, is_address, read_address
 
     config = load_config(config_path, check_files=True)
+    if config.source.labels:
+        try:
+            read_labels(config.source.labels)
+        except PlacerdError as error:
+            raise ConfigError(f"source.labels: {error}") from None
+    if (uri := config.source.uri) and is_address(uri) and not read_address(uri):
+        # Not an error: the node starts all the same, and serves its clients and its peers.
+        click.echo(f"Warning: source.uri is a mistyped address. {ADDRESS_FIX}", err=True)
     if as_json:
         print_json(masked(config))
         return

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,11 +20,12 @@ from placerd.daemon.config.config import DEFAULT_CONFIG_PATH, Config
 from placerd.daemon.config.values import (
     DECIMAL_COMMA_FIX,
     BadValueError,
+    check_size,
     is_null,
-    mask_url,
     read_value,
     suggest,
 )
+from placerd.support.uris import HIDDEN, shown
 
 _SECTIONS = {section.name: section.type for section in msgspec.structs.fields(Config)}
 
@@ -33,6 +35,8 @@ KEYS: dict[str, schema.Type] = {
     for key in msgspec.structs.fields(struct)
 }
 """Each `section.key`, with its type."""
+
+_COMMA_FIX = "between { and }, a comma ends a value; put the value in quotes"
 
 _VARIABLES = {f"PLACERD_{key.replace('.', '_').upper()}": key for key in KEYS}
 _VARIABLE_PREFIXES = tuple(f"PLACERD_{section.upper()}_" for section in _SECTIONS)
@@ -77,7 +81,7 @@ def masked(config: Config) -> dict[str, Any]:
     """The config as plain values that are safe to show."""
     document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config, enc_hook=str))
     if config.source.uri:
-        document["source"]["uri"] = mask_url(config.source.uri)
+        document["source"]["uri"] = shown(config.source.uri, outline=True)
     return document
 
 
@@ -130,7 +134,10 @@ class _Draft:
 
     def _blame(self, faults: Iterator[rules.Fault]) -> None:
         for key, problem in faults:
-            self.errors.append(f"{self.places.get(key, self.path)}: {key}: {problem}")
+            # An address in the place of a file's name may hold a password too.
+            value = str(self.values.get(key))
+            safe = problem.replace(value, shown(value))
+            self.errors.append(f"{self.places.get(key, self.path)}: {key}: {safe}")
 
     def _entries(self, node: Node, parent: str | None) -> Iterator[tuple[str, Node, str]]:
         """The dotted name, value and place of each known entry of the root or of a section."""
@@ -147,6 +154,10 @@ class _Draft:
             word = name_node.value if isinstance(name_node, ScalarNode) else "?"
             name, place = f"{parent}.{word}" if parent else word, self._place(name_node)
             if name not in (KEYS if parent else _SECTIONS):
+                if node.flow_style and f"{parent}.uri" in first_lines and is_null(value):
+                    # This word may be the rest of a password.
+                    self.errors.append(f"{place}: {parent}: {_COMMA_FIX}")
+                    continue
                 self.errors.append(f"{place}: {_unknown(word, parent)}")
             elif name in first_lines:
                 self.errors.append(
@@ -163,6 +174,7 @@ class _Draft:
         kind = KEYS[key]
         self.places[key] = place
         try:
+            check_size(node)
             if not is_null(node):
                 self.values[key] = rules.refine(key, read_value(node, kind, folder), folder)
             elif isinstance(kind, schema.UnionType) and kind.includes_none:
@@ -179,6 +191,8 @@ def _unknown(word: str, parent: str | None) -> str:
         return f"{parent}: a comma splits a number in two; {DECIMAL_COMMA_FIX}"
     # What follows a colon with no space after it is a value, and might be a password.
     word, colon, _ = word.partition(":")
+    if not re.fullmatch(r"[\w .-]*", word):
+        word = HIDDEN
     name = f"{parent}.{word}" if parent else word
     homes = [key.split(".")[0] for key in KEYS if word in (key, key.split(".")[1])]
     if colon:

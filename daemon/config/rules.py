@@ -13,6 +13,7 @@ from placerd.daemon.config.config import Config
 from placerd.daemon.config.secrets import read_key, read_mqtt_password
 from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
 from placerd.support.addresses import is_host, parse_address
+from placerd.support.uris import is_address
 
 TASKS = ("classify", "yolo")
 
@@ -142,7 +143,10 @@ def _choice_or_plugin(choices: tuple[str, ...], plugin: str, text: str, folder: 
 
 
 def _uri(text: str, folder: Path) -> str:
-    return text if "://" in text else str(resolve_path(text, folder))
+    """A mistyped address stays as it is: as a path, it would be shown with its password."""
+    if "://" in text or (is_address(text) and not os.path.lexists(folder / text)):
+        return text
+    return str(resolve_path(text, folder))
 
 
 def _camera_size(text: str, _: Path) -> str:

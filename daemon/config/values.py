@@ -13,6 +13,8 @@ from pathlib import Path
 from msgspec import inspect as schema
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from placerd.support.uris import may_hold_password, shown
+
 DECIMAL_COMMA_FIX = "write a decimal point, not a decimal comma, and no thousands separator"
 
 _NULLS = ("", "~", "null")
@@ -20,20 +22,17 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
-_URL_SECRETS = re.compile(r"(?<=://).*(?=@)|(?<=\?).+")
+# Characters and items in one key's value. An alias counts each time that it is used.
+_MAX_VALUE_SIZE = 100_000
 
 
 class BadValueError(ValueError):
     """What is wrong with a value. The caller adds the file, the line and the key."""
 
 
-def mask_url(text: str) -> str:
-    """Hide a URL's login and its query, where cameras take their passwords."""
-    return _URL_SECRETS.sub("***", text) if "://" in text else text
-
-
 def quote(text: str) -> str:
-    return repr(mask_url(text)[:80])
+    """A value as an error may show it."""
+    return repr((shown(text, outline=True) if may_hold_password(text) else text)[:80])
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -49,6 +48,23 @@ def is_null(node: Node) -> bool:
     if not isinstance(node, ScalarNode):
         return False
     return not node.value or (not node.style and node.value.lower() in _NULLS)
+
+
+def check_size(node: Node) -> None:
+    """Refuse a value that YAML's aliases blow up: a few kilobytes can stand for gigabytes."""
+    pending, size = [node], 0
+    while pending:
+        node = pending.pop()
+        size += len(node.value)
+        if size > _MAX_VALUE_SIZE:
+            raise BadValueError(
+                f"is too large: over {_MAX_VALUE_SIZE:,} characters once its aliases (*name) "
+                "are written out"
+            )
+        if isinstance(node, SequenceNode):
+            pending += node.value
+        elif isinstance(node, MappingNode):
+            pending += (part for entry in node.value for part in entry)
 
 
 def resolve_path(text: str, folder: Path) -> Path:
