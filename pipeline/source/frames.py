@@ -24,7 +24,11 @@ MAX_PICTURE_BYTES = 64 << 20
 
 
 class SourceError(PlacerdError):
-    """A source gives no frames."""
+    """A source gives no frames, or one frame cannot be read."""
+
+    def __init__(self, message: str, fix: str | None = None) -> None:
+        super().__init__(message)
+        self.fix = fix
 
 
 @dataclass(frozen=True)

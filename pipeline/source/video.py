@@ -1,8 +1,8 @@
-"""Frames from a video file, a V4L2 camera or a network stream, through PyAV."""
+"""Frames from a video file, and from the packets of any video, through PyAV."""
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import av
@@ -10,12 +10,10 @@ import numpy as np
 from av.container import InputContainer
 
 from placerd.pipeline.model.picture_geometry import CROP_RATIO, Size
-from placerd.pipeline.protocol.source_messages import is_camera
 from placerd.pipeline.source.frames import Content, SourceError, SourceFrame, file_content
 from placerd.support.uris import shown
 
-# A camera that has gone away keeps its connection open and silent.
-TIMEOUT_S = 10.0
+_JPEG_START = b"\xff\xd8\xff"
 # Before version 19, PyAV refuses a file whose title is not UTF-8, unless told otherwise.
 # From 19 on it reads any metadata, and no longer takes this argument.
 _ANY_METADATA: dict[str, Any] = (
@@ -23,39 +21,53 @@ _ANY_METADATA: dict[str, Any] = (
 )
 
 
-def video_frames(uri: str, model_size: Size) -> Iterator[SourceFrame]:
-    """To the end of the file or stream. Damaged packets are skipped."""
+def video_frames(
+    uri: str, model_size: Size, *, may_decode: Callable[[], bool] = lambda: True
+) -> Iterator[SourceFrame]:
+    """To the end of a file. Damaged packets are skipped, as are those that `may_decode` denies."""
     count = 0
     try:
-        with _open(uri) as container:
-            if not container.streams.video:
-                raise SourceError(f"{shown(uri)} holds no video")
-            for packet in container.demux(container.streams.video[0]):
-                for frame in _frames_in(packet, model_size):
+        with open_video(uri) as container:
+            for packet in container.demux(video_stream(container, uri)):
+                for frame in frames_in(packet, model_size) if may_decode() else ():
                     count += 1
                     yield frame
     except av.FFmpegError as error:
-        # Not the whole message, which quotes the address with its password.
-        reason = "it fell silent" if isinstance(error, av.ExitError) else error.strerror
-        raise SourceError(f"cannot read {shown(uri)}: {reason}") from None
+        raise SourceError(f"cannot read {shown(uri)}: {error.strerror}") from None
     if not count:
         raise SourceError(f"{shown(uri)} gave no frames")
 
 
-def _open(uri: str) -> InputContainer:
-    # RTSP over UDP loses packets on Wi-Fi, which smears the picture until the next key frame.
-    options = {"rtsp_transport": "tcp"} if uri.lower().startswith("rtsp") else {}
-    device = "v4l2" if is_camera(uri) else None
-    return av.open(uri, "r", device, options, timeout=TIMEOUT_S, **_ANY_METADATA)
+def open_video(
+    uri: str,
+    demuxer: str | None = None,
+    options: dict[str, str] | None = None,
+    timeouts_s: tuple[float, float] | None = None,
+) -> InputContainer:
+    """The timeouts are for opening, and for each packet.
+
+    Show only the `strerror` of its errors: the whole message quotes the address and its password.
+    """
+    return av.open(uri, "r", demuxer, options, timeout=timeouts_s, **_ANY_METADATA)
 
 
-def _frames_in(packet: "av.Packet[av.VideoStream]", model_size: Size) -> Iterator[SourceFrame]:
+def video_stream(container: InputContainer, uri: str) -> av.VideoStream:
+    if not container.streams.video:
+        raise SourceError(f"{shown(uri)} holds no video")
+    if not container.streams.video[0].codec_context:
+        raise SourceError(f"{shown(uri)} holds video in a codec that FFmpeg does not know")
+    return container.streams.video[0]
+
+
+def frames_in(packet: "av.Packet[Any]", model_size: Size) -> Iterator[SourceFrame]:
+    """The frames that one packet of video completes."""
     if packet.size and packet.stream.codec_context.name == "mjpeg":
-        # Already a JPEG, the smallest form in which it could travel.
-        position_s = None if packet.pts is None else float(packet.pts * packet.time_base)
-        yield SourceFrame(
-            functools.partial(file_content, bytes(packet)), time.time(), None, position_s
-        )
+        # Already a JPEG, the smallest form in which it could travel. Headers may precede it.
+        data = bytes(packet)
+        if (start := data.find(_JPEG_START)) >= 0:
+            position_s = None if packet.pts is None else float(packet.pts * packet.time_base)
+            load = functools.partial(file_content, data[start:])
+            yield SourceFrame(load, time.time(), None, position_s)
         return
     try:
         frames = packet.decode()
