@@ -12,6 +12,7 @@ import pytest
 from tests.chaos.rig import HEAD, PEERS, Rig
 from tests.support.boards import limits_khz
 from tests.support.load import Load
+from tests.support.marks import slow
 
 ANY_NODE = (HEAD, *PEERS)
 VICTIMS = {
@@ -101,8 +102,9 @@ def run_faults(count, seed):
 
 
 @pytest.mark.timeout(600)
-def test_a_few_faults_lose_no_frame():
-    assert len(run_faults(7, seed=0)) == 7
+@pytest.mark.parametrize("count", [3, *slow(7)])
+def test_a_few_faults_lose_no_frame(count):
+    assert len(run_faults(count, seed=0)) == count
 
 
 @pytest.mark.slow

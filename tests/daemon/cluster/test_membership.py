@@ -100,6 +100,7 @@ def test_a_head_that_has_lost_its_model_leaves_the_peers_to_others(cluster, mode
     assert heard[0]["body"]["appetite"] == "none"
 
 
+@pytest.mark.slow
 def test_a_head_hands_over_a_peer_that_cannot_take_its_model(cluster, model):
     """The other head is idle and holds no fewer, so nothing else would move the peer."""
     large = cluster.folder / "large.onnx"
