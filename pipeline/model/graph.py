@@ -12,6 +12,7 @@ from placerd.pipeline.model.cuts import multiplications
 from placerd.pipeline.model.cuts_shapes import Shape, Sizes, dtype_of, shape_of, usual_shape
 from placerd.pipeline.model.errors import InputError, ModelError
 from placerd.pipeline.model.graph_walk import Dataflow, tensor_bytes
+from placerd.pipeline.model.metadata import read_metadata
 from placerd.pipeline.model.store_package import Package
 from placerd.pipeline.protocol.codecs import Tensors
 
@@ -68,7 +69,9 @@ class ModelGraph:
         self._values = {value.name: value for value in package.model.graph.value_info}
         self.inputs = self.crossing(0)
         self.outputs = self.crossing(self.block_count)
+        self.metadata = read_metadata({p.key: p.value for p in package.model.metadata_props})
         self._check_shapes(input_shapes)
+        input_shapes = {**self._exported_shapes(), **input_shapes}
         self.input_shapes = {
             spec.name: tuple(input_shapes.get(spec.name) or usual_shape(spec.shape))
             for spec in self.inputs
@@ -156,6 +159,21 @@ class ModelGraph:
             memory_bytes=WEIGHT_COPIES * weight_bytes + 2 * max(results, default=0),
             work=1 + arithmetic + weight_bytes,
         )
+
+    def _exported_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of a picture at the size that the metadata gives, if the input admits it."""
+        if self.metadata.picture_size is None or len(self.inputs) != 1:
+            return {}
+        (spec,), (width, height) = self.inputs, self.metadata.picture_size
+        usual = usual_shape(spec.shape) if spec.shape else (1, 3, height, width)
+        if len(usual) != 4:
+            return {}
+        shape = (
+            (usual[0], height, width, usual[3])
+            if usual[3] in (1, 3)
+            else (*usual[:2], height, width)
+        )
+        return {spec.name: shape} if spec.admits(shape) else {}
 
     def _check_shapes(self, input_shapes: Mapping[str, Sequence[int]]) -> None:
         specs = {spec.name: spec for spec in self.inputs}

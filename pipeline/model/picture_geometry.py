@@ -20,16 +20,21 @@ class Placement:
     source: tuple[float, float, float, float]
     target: tuple[int, int, int, int]
 
-    def to_source(self, boxes: Array) -> Array:
-        """Boxes in the input's pixels as boxes in the picture's, cut off at its edges."""
+    def to_source(self, boxes: Array, *, clip: bool = True) -> Array:
+        """Boxes or points in the input's pixels as in the picture's, cut off at its edges."""
         source, target = np.reshape(self.source, (2, 2)), np.reshape(self.target, (2, 2))
         corners = np.reshape(boxes, (-1, 2)) - target[0]
         corners = source[0] + corners * (source[1] - source[0]) / (target[1] - target[0])
-        return np.reshape(corners.clip(source[0], source[1]), np.shape(boxes))
+        return np.reshape(corners.clip(source[0], source[1]) if clip else corners, np.shape(boxes))
 
 
-def place(picture: Size, target: Size, resize: str) -> Placement:
+def place(
+    picture: Size, target: Size, resize: str, *, crop_margin: bool = True, centred: bool = True
+) -> Placement:
+    """The keywords are those of `Preprocessing`."""
     (width, height), (target_width, target_height) = picture, target
+    if resize == "crop" and not crop_margin:
+        return Placement(_centre_part(picture, target), (0, 0, *target))
     if resize == "crop":
         scale = CROP_RATIO * min(width / target_width, height / target_height)
         x, y = (width - scale * target_width) / 2, (height - scale * target_height) / 2
@@ -38,5 +43,20 @@ def place(picture: Size, target: Size, resize: str) -> Placement:
         scale = min(target_width / width, target_height / height)
         inner_width, inner_height = max(1, round(scale * width)), max(1, round(scale * height))
         left, top = (target_width - inner_width) // 2, (target_height - inner_height) // 2
+        left, top = (left, top) if centred else (0, 0)
         return Placement((0, 0, *picture), (left, top, left + inner_width, top + inner_height))
     return Placement((0, 0, *picture), (0, 0, *target))
+
+
+def _centre_part(picture: Size, target: Size) -> tuple[float, float, float, float]:
+    """Rounded as torchvision does, which resizes to whole pixels and then crops whole pixels."""
+    (width, height), (target_width, target_height) = picture, target
+    full_width = max(target_width, width * target_height // height)
+    full_height = max(target_height, height * target_width // width)
+    left, top = round((full_width - target_width) / 2), round((full_height - target_height) / 2)
+    return (
+        left * width / full_width,
+        top * height / full_height,
+        (left + target_width) * width / full_width,
+        (top + target_height) * height / full_height,
+    )

@@ -12,6 +12,7 @@ from placerd.pipeline.model.errors import InputError
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.model.picture_files import open_picture
 from placerd.pipeline.model.picture_geometry import Size, place
+from placerd.pipeline.model.picture_resize import resize_linear
 from placerd.pipeline.protocol.codecs import Array, Tensors
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.wire_arrays import PICTURE as PICTURE
@@ -35,12 +36,13 @@ def is_picture(tensors: Tensors) -> bool:
     return tensors.keys() == {PICTURE}
 
 
-def picture_input(graph: ModelGraph) -> PictureInput | None:
-    """How the model takes a picture, if that is all it takes."""
-    shape = next(iter(graph.input_shapes.values()), ())
-    if len(graph.inputs) != 1 or len(shape) != 4 or not graph.inputs[0].admits((1, *shape[1:])):
+def picture_input(graph: ModelGraph, size_input: str | None = None) -> PictureInput | None:
+    """How the model takes a picture, if that is all it takes besides `size_input`."""
+    specs = [spec for spec in graph.inputs if spec.name != size_input]
+    shape = graph.input_shapes[specs[0].name] if len(specs) == 1 else ()
+    if len(shape) != 4 or not specs[0].admits((1, *shape[1:])):
         return None
-    spec = graph.inputs[0]
+    spec = specs[0]
     if shape[1] in (1, 3) and shape[3] != 3:
         return PictureInput(spec.name, spec.dtype, (shape[3], shape[2]), shape[1], True)
     if shape[3] in (1, 3):
@@ -52,12 +54,17 @@ def preprocess(tensors: Tensors, graph: ModelGraph, settings: Preprocessing) -> 
     """The model's input for a picture. Any other frame comes back as it is."""
     if not is_picture(tensors):
         return tensors
-    wanted = picture_input(graph)
+    if settings.error:
+        raise InputError(settings.error)
+    wanted = picture_input(graph, settings.size_input)
     if wanted is None:
         inputs = ", ".join(map(str, graph.inputs))
         raise InputError(f"got a picture, but the model expects {inputs}")
     picture = _fit(open_picture(tensors[PICTURE], at_least=wanted.size), wanted.size, settings)
-    return {wanted.name: as_tensor(picture, wanted, settings)}
+    sizes = {
+        s.name: np.array([wanted.size], s.dtype) for s in graph.inputs if s.name != wanted.name
+    }
+    return {wanted.name: as_tensor(picture, wanted, settings), **sizes}
 
 
 def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessing) -> Array:
@@ -77,11 +84,19 @@ def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessin
 
 
 def _fit(picture: Image.Image, size: Size, settings: Preprocessing) -> Image.Image:
-    placement = place(picture.size, size, settings.resize)
-    left, top, right, bottom = placement.target
-    inner = picture.resize(
-        (right - left, bottom - top), Image.Resampling.BILINEAR, placement.source
+    placement = place(
+        picture.size,
+        size,
+        settings.resize,
+        crop_margin=settings.crop_margin,
+        centred=settings.centred,
     )
+    left, top, right, bottom = placement.target
+    inner_size = (right - left, bottom - top)
+    if settings.antialias:
+        inner = picture.resize(inner_size, Image.Resampling.BILINEAR, placement.source)
+    else:
+        inner = resize_linear(picture, inner_size, placement.source)
     if inner.size == size:
         return inner
     canvas = Image.new("RGB", size, LETTERBOX_GREY)

@@ -55,6 +55,21 @@ class TaskSettings(Struct, frozen=True, kw_only=True):
     max_overlap: float = 0.45
 
 
+class OutputFormat(Struct, frozen=True, kw_only=True):
+    """What the config and the model say about its outputs. `auto` leaves it to shape and values."""
+
+    layout: OutputLayout = "auto"
+    scores: ScoreKind = "auto"
+    ends_linear: bool = False
+    """The last layer is no sigmoid or softmax, so scores that do not sum to 1 are logits."""
+    from_ultralytics: bool = False
+    class_count: int | None = None
+    segments: bool = False
+    oriented: bool = False
+    keypoint_shape: tuple[int, int] | None = None
+    """The number of keypoints, and of values for each."""
+
+
 class TensorDescription(Struct, frozen=True):
     name: str
     dtype: str
@@ -73,4 +88,5 @@ class Description(Struct, frozen=True, kw_only=True):
     picture_size: tuple[int, int] | None
     """Width and height of the input, if the model takes a picture."""
     preprocessing: Preprocessing
+    output_format: OutputFormat
     settings: TaskSettings

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.describe import preprocessing_for
-from placerd.pipeline.protocol.description import Preprocessing, TaskSettings
+from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.tasks import Picture, load_task
-from placerd.pipeline.tasks_labels import read_labels
 
 PETS = {0: "cat", 1: "dog", 2: "señor"}
 
@@ -94,13 +92,6 @@ def test_yolos_thresholds_are_the_users():
     assert run("yolo", yolo_output("v8"), min_score=0.95) == []
 
 
-def test_yolo_implies_a_letterbox_and_plain_pixels_unless_told_otherwise():
-    assert preprocessing_for(None, TaskSettings()) == Preprocessing()
-    assert preprocessing_for(None, TaskSettings(task="yolo", std=(2, 2, 2))) == Preprocessing(
-        resize="letterbox", mean=(0, 0, 0), std=(2, 2, 2)
-    )
-
-
 def test_a_users_task_may_import_its_neighbours_and_return_numpy_values(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "elsewhere")
     (tmp_path / "task_neighbour.py").write_text("SCALE = 2")
@@ -129,48 +120,3 @@ def test_a_mistake_in_a_users_task_is_explained(tmp_path, code, complaint):
         (tmp_path / "mine.py").write_text(code)
     with pytest.raises(PlacerdError, match=complaint):
         run(f"{tmp_path}/mine.py:task", [1])
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("plain.txt", "cat\ndog\nseñor".encode()),
-        ("notepad.txt", "cat \r\ndog\r\nseñor\r\n\r\n".encode("utf-8-sig")),
-        ("powershell.txt", "cat\r\ndog\r\nseñor\r\n".encode("utf-16")),
-        ("old.names", "cat\rdog\rseñor\r".encode("cp1252")),
-        ("numbered.txt", "2  señor\n0: cat\n1,dog\n".encode()),
-        ("list.json", b'["cat", "dog", "se\\u00f1or"]'),
-        ("config.json", '{"id2label": {"0": "cat", "1": "dog", "2": "señor"}}'.encode()),
-        ("keras.json", '{"0": ["n1", "cat"], "1": ["n2", "dog"], "2": ["n3", "señor"]}'.encode()),
-        ("data.yaml", "path: pets\nnames:\n  0: cat\n  1: dog\n  2: señor\n".encode()),
-    ],
-)
-def test_labels_are_read_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert read_labels(tmp_path / name) == PETS
-
-
-@pytest.mark.parametrize(
-    ("name", "names", "text"),
-    [("a.txt", ["30 km/h", "50 km/h"], "30 km/h\n50 km/h"), ("a.yaml", ["no", "007"], "[no, 007]")],
-)
-def test_names_that_look_like_something_else_stay_names(tmp_path, name, names, text):
-    (tmp_path / name).write_text(text)
-    assert read_labels(tmp_path / name) == dict(enumerate(names))
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "complaint"),
-    [
-        ("a.txt", None, "No such file"),
-        ("a.txt", b"\n", "holds no names"),
-        ("a.txt", b"\x08\0\x12", "not text"),
-        ("a.json", b"[", "Expecting value"),
-        ("a.json", b'{"cat": 0}', "names by class number"),
-    ],
-)
-def test_unusable_labels_are_explained(tmp_path, name, content, complaint):
-    if content:
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(PlacerdError, match=complaint):
-        read_labels(tmp_path / name)

@@ -1,0 +1,218 @@
+"""Reads the boxes that score well enough from a detector's output, in any layout.
+
+Each reader thresholds first, since few of the thousands of rows pass. It checks the values of
+those that do, and of a sample of the rest, because a wrong layout may let none pass.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from placerd.pipeline.decoding.layouts import STRIDES, DetectorOutput, has_class_numbers, sample
+from placerd.pipeline.decoding.scores import ROUNDING
+from placerd.pipeline.model.picture_geometry import Size
+from placerd.pipeline.protocol.codecs import Array
+from placerd.pipeline.protocol.description import OutputLayout
+
+# A box given in fractions of the input may reach past its edge, but not this far.
+MAX_FRACTION = 2.0
+
+
+class _MisfitError(Exception):
+    """Says why the values cannot be what the layout says."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Boxes in the input's pixels, before those that overlap are dropped."""
+
+    corners: Array
+    """x0, y0, x1, y1. An oriented box has these before it is turned about its centre."""
+    scores: Array
+    classes: Array
+    extras: Array
+    class_count: int | None
+    """None if the rows give only their best class."""
+
+    def take(self, which: Array | list[int]) -> Self:
+        return replace(
+            self,
+            corners=self.corners[which],
+            scores=self.scores[which],
+            classes=self.classes[which],
+            extras=self.extras[which],
+        )
+
+
+def read_candidates(output: DetectorOutput, layout: OutputLayout, min_score: float) -> Candidates:
+    """Best first."""
+    # Rows of zeros are padding, whatever the threshold.
+    min_score = max(min_score, 1e-30)
+    try:
+        found = _READERS[layout](output, min_score)
+        finite = np.isfinite(found.corners).all(axis=1) & np.isfinite(found.extras).all(axis=1)
+        found = found.take(finite & (found.scores >= min_score))
+        _check_sizes(found.corners[:, 2:] - found.corners[:, :2])
+    except _MisfitError as reason:
+        raise output.misfit(layout, str(reason)) from None
+    return found.take(np.argsort(-found.scores, kind="stable"))
+
+
+def _yolov8(output: DetectorOutput, min_score: float) -> Candidates:
+    """Centre, size, and a score for each class."""
+    rows = output.table.T if output.is_transposed else output.table
+    if output.rows_per_cell(len(rows)) == 3:
+        raise _MisfitError("it has three rows for each cell")
+    found, seen = _scored_by_class(output, rows, min_score, first_class=4)
+    return _in_pixels(found, seen, output, len(rows))
+
+
+def _yolov5(output: DetectorOutput, min_score: float) -> Candidates:
+    """Centre, size, a score for being an object, and one for each class."""
+    if output.is_transposed:
+        raise _MisfitError("it has a column for each box")
+    # A model with one class may leave out that class's score.
+    first_class = 5 if output.table.shape[1] - output.extra_count > 5 else 4
+    found, seen = _scored_by_class(output, output.table, min_score, first_class)
+    return _in_pixels(found, seen, output, len(output.table))
+
+
+def _yolox(output: DetectorOutput, min_score: float) -> Candidates:
+    """As YOLOv5, but the centre is an offset in its cell, and the size a logarithm."""
+    cells = _cells(output.input_size, len(output.table))
+    if np.median(np.abs(sample(output.table)[:, :2])) > max(output.input_size) / 10:
+        raise _MisfitError("its boxes are already in pixels")
+    likely = output.table[:, 4] >= min_score
+    _check_scores(sample(output.table)[:, 4:])
+    rows, cells = output.table[likely], cells[likely]
+    rows[:, :2] = (rows[:, :2] + cells[:, :2]) * cells[:, 2:]
+    rows[:, 2:4] = np.exp(rows[:, 2:4]) * cells[:, 2:]
+    return _scored_by_class(output, rows, min_score, first_class=5)[0]
+
+
+def _final_rows(output: DetectorOutput, min_score: float) -> Candidates:
+    """Corners, score and class. An oriented box has its centre and size instead of corners."""
+    found, seen = _with_class_numbers(output, min_score)
+    if 0 < _extent(seen) <= MAX_FRACTION:
+        raise _MisfitError("every box is a speck in the corner")
+    return replace(found, corners=_corners(found.corners)) if output.form.oriented else found
+
+
+def _rt_detr(output: DetectorOutput, min_score: float) -> Candidates:
+    """Centre and size in fractions, then score and class, or in older exports all scores."""
+    if output.table.shape[1] == 6 and has_class_numbers(output.table):
+        found, seen = _with_class_numbers(output, min_score)
+        found = replace(found, corners=_corners(found.corners))
+    else:
+        found, seen = _scored_by_class(output, output.table, min_score, first_class=4)
+    if _extent(seen) > MAX_FRACTION:
+        raise _MisfitError("its boxes are not fractions of the input")
+    return replace(found, corners=found.corners * np.tile(output.input_size, 2))
+
+
+_READERS = {
+    "yolov8": _yolov8,
+    "yolov5": _yolov5,
+    "yolox": _yolox,
+    "end-to-end": _final_rows,
+    "deepstream": _final_rows,
+    "rt-detr": _rt_detr,
+}
+
+
+def _scored_by_class(
+    output: DetectorOutput, rows: Array, min_score: float, first_class: int
+) -> tuple[Candidates, Array]:
+    """The likely boxes, and the rows that were checked."""
+    end = rows.shape[1] - output.extra_count
+    class_count, named_count = end - first_class, output.form.class_count
+    if class_count < 1:
+        raise _MisfitError("its rows are too short")
+    if named_count and named_count != class_count:
+        raise _MisfitError(
+            f"it would have {class_count} classes, and the metadata has {named_count}"
+        )
+    has_objectness = first_class == 5
+    # No class scores above 1, so a box can score no more than it does for being an object.
+    best_possible = rows[:, 4] if has_objectness else rows[:, 4:end].max(axis=1)
+    likely = rows[best_possible >= min_score]
+    seen = np.vstack([likely, sample(rows)])
+    _check_scores(seen[:, 4:end])
+    by_class = likely[:, first_class:end]
+    scores = by_class.max(axis=1) * (likely[:, 4] if has_objectness else 1)
+    corners = _corners(likely[:, :4])
+    return Candidates(corners, scores, by_class.argmax(axis=1), likely[:, end:], class_count), seen
+
+
+def _with_class_numbers(output: DetectorOutput, min_score: float) -> tuple[Candidates, Array]:
+    """The likely boxes, and the rows that were checked."""
+    rows, width = output.table, 6 + output.extra_count
+    # With no metadata, several more values can be left aside, but a lone one may be an angle.
+    if rows.shape[1] != width and (output.extra_count or rows.shape[1] < 8):
+        raise _MisfitError(f"its rows have {rows.shape[1]} values, not {width}")
+    likely = rows[rows[:, 4] >= min_score]
+    seen = np.vstack([likely, sample(rows)])
+    # Some exporters pad with rows of -1.
+    _check_scores(seen[seen[:, 4] != -1, 4])
+    classes = likely[:, 5]
+    max_class = (output.form.class_count or 1 << 24) - 1
+    if not has_class_numbers(rows) or ((classes < 0) | (classes > max_class)).any():
+        raise _MisfitError("the sixth value of a row is not one of the model's classes")
+    return Candidates(likely[:, :4], likely[:, 4], classes.astype(int), likely[:, 6:], None), seen
+
+
+def _in_pixels(
+    found: Candidates, seen: Array, output: DetectorOutput, row_count: int
+) -> Candidates:
+    """Models converted from TensorFlow Lite give fractions of the input instead."""
+    extent = _extent(seen)
+    # RT-DETR gives fractions too, but of a stretched picture, and has no cells.
+    if 0 < extent <= MAX_FRACTION and (output.is_transposed or output.rows_per_cell(row_count)):
+        extras = found.extras
+        if shape := output.form.keypoint_shape:
+            extras = extras * np.tile([*output.input_size, 1][: shape[1]], shape[0])
+        return replace(found, corners=found.corners * np.tile(output.input_size, 2), extras=extras)
+    if 0 < extent <= max(MAX_FRACTION, max(output.input_size) / 20):
+        raise _MisfitError("every box is a speck in the corner")
+    return found
+
+
+def _check_scores(scores: Array) -> None:
+    impossible = scores[(scores < -ROUNDING) | (scores > 1 + ROUNDING)]
+    if len(impossible):
+        raise _MisfitError(f"it would have a score of {impossible[0]:.3g}")
+    if scores.size and np.isnan(scores).all():
+        raise _MisfitError("its scores are not numbers")
+
+
+def _check_sizes(sizes: Array) -> None:
+    if 2 * (sizes < 0).any(axis=1).sum() > len(sizes):
+        raise _MisfitError("its boxes would be inside out")
+    if len(sizes) and sizes.max() < 1:
+        raise _MisfitError("every box is a speck")
+
+
+def _extent(rows: Array) -> float:
+    """The largest number in any box."""
+    boxes = rows[:, :4]
+    return float(np.abs(boxes[np.isfinite(boxes)]).max(initial=0))
+
+
+def _corners(boxes: Array) -> Array:
+    centres, halves = boxes[:, :2], boxes[:, 2:] / 2
+    return np.hstack([centres - halves, centres + halves])
+
+
+@functools.lru_cache(maxsize=4)
+def _cells(input_size: Size, count: int) -> Array:
+    """The column, row and stride of each of YOLOX's cells."""
+    width, height = input_size
+    for strides in (STRIDES, (*STRIDES, 64)):
+        grids = {s: (math.ceil(height / s), math.ceil(width / s)) for s in strides}
+        if sum(map(math.prod, grids.values())) == count:
+            cells = [(x, y, stride) for stride, grid in grids.items() for y, x in np.ndindex(grid)]
+            return np.array(cells, np.float32)
+    raise _MisfitError(f"it does not have a row for each cell of {width}×{height} pixels")
