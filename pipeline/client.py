@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, overload
 
@@ -24,6 +25,7 @@ class Client:
 
     Any number of threads may share one client. A frame is kept until it is answered, and sent
     again if the daemon or its worker restarts. `timeout_s` is per frame; None waits for ever.
+    A client that is dropped without `close` hangs up when it is collected.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Client:
         # Each call in progress has a session to itself, so no caller waits on another's order.
         self._idle = [Session(self._path, timeout_s, connect_now=True)]
         self._busy: set[Session] = set()
+        weakref.finalize(self, _close_all, self._idle).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -94,9 +97,9 @@ class Client:
         """Hang up. Calls in progress on other threads raise `UnavailableError`."""
         with self._lock:
             self._closed = True
-            sessions, self._idle = [*self._idle, *self._busy], []
-        for session in sessions:
-            session.close()
+            sessions = [*self._idle, *self._busy]
+            self._idle.clear()
+        _close_all(sessions)
 
     def _answers(self, frames: Iterator[Frame]) -> Generator[Answer, None, None]:
         session = self._borrow()
@@ -124,6 +127,11 @@ class Client:
                 if not self._closed and len(self._idle) < MAX_IDLE_SESSIONS:
                     self._idle.append(session)
                     return
+        session.close()
+
+
+def _close_all(sessions: list[Session]) -> None:
+    for session in sessions:
         session.close()
 
 

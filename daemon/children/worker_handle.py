@@ -12,10 +12,13 @@ from placerd.core.plan import Span
 from placerd.core.problem import Problem
 from placerd.core.profile import ModelProfile
 from placerd.daemon.children.stage_crashes import StageCrashes
+from placerd.daemon.children.worker_health import WorkerHealth
 from placerd.pipeline.protocol.messages import (
     ModelRefused,
     Orders,
     Profiled,
+    RunStuck,
+    Survived,
     Trying,
     WorkerEvent,
     WorkerReport,
@@ -30,6 +33,9 @@ FROZEN_AFTER_S = 3.0
 HUNG_AFTER_S = 600.0
 MAX_UNREAD_EVENTS = 4096
 
+_News = WorkerEvent | int
+"""An event, or the status with which the worker exited."""
+
 
 class WorkerHandle:
     """Collects events on the child's thread, for `poll` to digest on the agent's."""
@@ -43,8 +49,10 @@ class WorkerHandle:
         self._settings = settings
         self._refusal: str | None = None
         self._crashes = StageCrashes()
+        self._health = WorkerHealth()
+        self._stuck: str | None = None
         self._wake = wake
-        self._events: deque[tuple[float, WorkerEvent | None]] = deque(maxlen=MAX_UNREAD_EVENTS)
+        self._events: deque[tuple[float, _News]] = deque(maxlen=MAX_UNREAD_EVENTS)
         self._gist: object = None
         self._activity: tuple[int, int] | None = None
         self._active_s = self.reported_s
@@ -54,7 +62,7 @@ class WorkerHandle:
             settings=settings,
             event_type=WorkerEvent,
             on_event=self._collect,
-            on_exit=lambda _status: self._collect(None),
+            on_exit=self._collect,
             pass_fds=[fd for fd in (settings.client_fd, settings.link_fd) if fd is not None],
         )
 
@@ -65,7 +73,9 @@ class WorkerHandle:
         problems = [Problem(code="model", message=error) for error in errors]
         for peer, error in self.report.link_errors.items():
             problems.append(Problem(code="no_link", message=f"No tensor link to {peer}: {error}"))
-        return problems
+        now_s = time.monotonic()
+        banned = [span for spans in self.banned(now_s).values() for span in spans]
+        return problems + self._health.problems(now_s, banned=banned)
 
     @property
     def linked(self) -> set[str]:
@@ -80,7 +90,7 @@ class WorkerHandle:
         return self._crashes.banned(now_s)
 
     def order(self, orders: Orders) -> None:
-        self.child.order(orders)
+        self.child.order(replace(orders, suspects=self._crashes.suspects(time.monotonic())))
 
     def poll(self, now_s: float) -> list[WorkerReport]:
         """Catch up with the worker, and return its reports since the last call."""
@@ -93,10 +103,8 @@ class WorkerHandle:
         self._restart_if_frozen(now_s)
         return reports
 
-    def _collect(self, event: WorkerEvent | None) -> None:
-        if isinstance(event, Profiled):
-            # Here and not in `poll`, which may come after the next worker has started.
-            self.child.settings = replace(self._settings, model_id=event.profile.model_id)
+    def _collect(self, event: _News) -> None:
+        self._brief_successor(event)
         self._events.append((time.monotonic(), event))
         gist: object = event
         if isinstance(event, WorkerReport):
@@ -105,22 +113,38 @@ class WorkerHandle:
             self._gist = gist
             self._wake()
 
-    def _digest(self, event: WorkerEvent | None, time_s: float) -> None:
+    def _brief_successor(self, event: _News) -> None:
+        """Not left to `poll`, which may come after the next worker has started."""
+        if isinstance(event, Profiled):
+            self._settings = replace(self._settings, model_id=event.profile.model_id)
+        elif isinstance(event, RunStuck) and event.timed_model_id:
+            untimeable = self._settings.untimeable | {event.timed_model_id: event.reason}
+            self._settings = replace(self._settings, untimeable=untimeable)
+        self.child.settings = self._settings
+
+    def _digest(self, event: _News, time_s: float) -> None:
         match event:
             case WorkerReport():
                 self.report, self.reported_s = event, time_s
-                self._crashes.note_report(event, time_s)
+                self._health.note_report(event, time_s)
             case Profiled():
                 self.profile, self._refusal = event.profile, None
+                self._health.model_s = event.profile.time_ms(0, event.profile.block_count) / 1000
             case Trying():
-                self._crashes.note_trying(event, time_s)
+                self._crashes.note_trying(event)
+            case Survived():
+                self._crashes.note_survived(event)
+            case RunStuck():
+                self._stuck = event.reason
             case ModelRefused():
                 self.profile, self._refusal = None, event.error
-            case None:
+            case int():
                 self.report, self.reported_s = WorkerReport(), time_s
                 self.restarts += 1
                 self._killed_pid = None
-                self._crashes.note_death(time_s)
+                self._crashes.note_death(time_s, explained=self._stuck is not None)
+                self._health.note_death(event, time_s, reason=self._stuck)
+                self._stuck = None
 
     def _restart_if_frozen(self, now_s: float) -> None:
         """A worker that is loading a model is silent too, but it uses the CPU or the disk."""

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import psutil
 
+# Kept free: for small frames, the other processes' growth, and cached files that are running code.
+RESERVE_BYTES = 32 << 20
+
 
 class _Hierarchy(NamedTuple):
     """Where one version of control groups keeps its figures."""

@@ -9,13 +9,18 @@ from collections.abc import Iterable, Sequence
 import onnxruntime
 
 from placerd.core.plan import Span
-from placerd.pipeline.engines.memory import available_bytes
+from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
 from placerd.pipeline.engines.providers import CPU_ONLY, open_session, usable_providers
+from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.engines.stages_int8 import flip, make_ends_unsigned
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import WEIGHT_COPIES, ModelGraph
 from placerd.pipeline.model.store_package import Package
 from placerd.pipeline.protocol.codecs import Tensors
+
+# A build's peak is an estimate, and the first runs then take more.
+BUILD_MARGIN_RATIO = 1.5
+MAX_ARENA_OUTPUT_BYTES = 8 << 20
 
 
 class StageSession:
@@ -39,10 +44,16 @@ class StageSession:
         self._crossing = graph.package.cuts[span[1]]
         self.held_bytes = graph.memory_bytes(span) // WEIGHT_COPIES
         """What dropping it frees, which is less than building it took."""
+        self.run_size = RunSize(graph, span)
+        options = _options(threads, graph.package)
+        # An arena never shrinks, so one large frame or a queue of results would swell it for good.
+        options.enable_cpu_mem_arena = not (
+            self.run_size.is_open or self.run_size.output_bytes > MAX_ARENA_OUTPUT_BYTES
+        )
         try:
             self._session = open_session(
                 model.SerializeToString(),
-                _options(threads, graph.package),
+                options,
                 usable_providers(tuple(providers)),
             )
         except Exception as error:
@@ -51,11 +62,11 @@ class StageSession:
             graph.package.file.content.madvise(mmap.MADV_DONTNEED)
             return_free_memory()
 
-    def run(self, tensors: Tensors) -> Tensors:
+    def run(self, tensors: Tensors, options: onnxruntime.RunOptions | None = None) -> Tensors:
         """From all that crosses the cut before these blocks to all that crosses the one after."""
         try:
             inputs = self._flip({name: tensors[name] for name in self._inputs})
-            made = self._session.run(self._made, inputs)
+            made = self._session.run(self._made, inputs, options)
             known = tensors | self._flip(dict(zip(self._made, made, strict=True)))
             return {name: known[name] for name in self._crossing}
         except KeyError as error:
@@ -68,7 +79,7 @@ class StageSession:
 
 
 class StageCache:
-    """The stages that plans use, and as many former ones as `spare_bytes` allows.
+    """The stages that plans use, and as many former ones as `spare_bytes` and memory allow.
 
     Any thread may use it. A build holds up other builds, but not stages that are ready.
     """
@@ -117,7 +128,25 @@ class StageCache:
     def keep(self, spans: Iterable[Span]) -> None:
         """Say which stages must not be dropped from now on. This builds nothing."""
         self._kept = frozenset(spans)
-        self._drop_spares(self._spare_bytes)
+        self.trim()
+
+    def is_tight(self, span: Span) -> bool:
+        """Whether building this stage may cost spare ones that `spare_bytes` would allow."""
+        return self._spare_limit_bytes(self._build_bytes(span)) < self._spares_bytes()
+
+    def trim(self, *, wanted_bytes: int = 0) -> None:
+        """Drop spare stages, the least recently used first, until they are within their limit.
+
+        That is `spare_bytes`, or the memory that stays free once `wanted_bytes` are taken.
+        """
+        while (size_bytes := self._spares_bytes()) and size_bytes > min(
+            self._spare_bytes, self._spare_limit_bytes(wanted_bytes)
+        ):
+            with self._lock:
+                oldest = [span for span in self._stages if span not in self._kept][:1]
+                dropped = [self._stages.pop(span) for span in oldest]
+            dropped.clear()  # Outside the lock, because it takes a while.
+            return_free_memory()
 
     def if_ready(self, span: Span) -> StageSession | None:
         with self._lock:
@@ -126,22 +155,22 @@ class StageCache:
             return stage
 
     def _build(self, span: Span) -> StageSession:
-        tight = self._graph.memory_bytes(span) > available_bytes()
-        self._drop_spares(0 if tight else self._spare_bytes)
+        self.trim(wanted_bytes=self._build_bytes(span))
         stage = StageSession(self._graph, span, threads=self._threads, providers=self._providers)
         with self._lock:
             self._stages[span] = stage
         return stage
 
-    def _drop_spares(self, limit_bytes: int) -> None:
+    def _build_bytes(self, span: Span) -> int:
+        return int(BUILD_MARGIN_RATIO * self._graph.memory_bytes(span))
+
+    def _spares_bytes(self) -> int:
         with self._lock:
             spares = [span for span in self._stages if span not in self._kept]
-            dropped = []
-            while sum(self._graph.memory_bytes(span) for span in spares) > limit_bytes:
-                dropped.append(self._stages.pop(spares.pop(0)))
-        if dropped:
-            dropped.clear()
-            return_free_memory()
+        return sum(map(self._graph.memory_bytes, spares))
+
+    def _spare_limit_bytes(self, wanted_bytes: int) -> int:
+        return available_bytes() - RESERVE_BYTES - wanted_bytes
 
 
 def return_free_memory() -> None:

@@ -15,6 +15,7 @@ from placerd.pipeline.protocol.wire import Buffer, Inbox, Outbox, WireError
 log = logging.getLogger(__name__)
 
 Header = TypeVar("Header")
+T = TypeVar("T")
 
 # Then the loop turns to its other sockets, so that one busy sender cannot starve them.
 MESSAGES_PER_TURN = 16
@@ -32,8 +33,12 @@ class Connection(Generic[Header]):
         self._decoder = decoder
         self._loop = asyncio.get_running_loop()
         self._inbox, self._outbox = Inbox(), Outbox()
-        self._reading = self._blocked = False
+        self._header: Header | None = None  # Of the message whose body is next.
+        self._reading = self._blocked = self._skipping = False
         self.set_reading(True)
+
+    def on_header(self, header: Header, body_bytes: int) -> None:
+        """The body is not in memory yet. This may call `skip_body`, or stop the reading."""
 
     def on_message(self, header: Header, body: memoryview) -> None:
         raise NotImplementedError
@@ -44,6 +49,9 @@ class Connection(Generic[Header]):
     def on_read(self, messages: int) -> None:
         """The socket has been read, which completed this many messages."""
 
+    def on_writable(self) -> None:
+        """The socket is about to be written to, and was not full when last seen."""
+
     def on_drained(self) -> None:
         """Everything has been sent. Unlike the others, this may be called from inside `send`."""
 
@@ -53,6 +61,14 @@ class Connection(Generic[Header]):
     @property
     def unsent_messages(self) -> int:
         return len(self._outbox)
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._outbox.held_bytes
+
+    def skip_body(self) -> None:
+        """Throw away the message that `on_header` was last told of, as it arrives."""
+        self._skipping = True
 
     def send(
         self,
@@ -81,7 +97,7 @@ class Connection(Generic[Header]):
         self._reading = reading
         if reading:
             self._loop.add_reader(self._socket.fileno(), self._read)
-            if self._inbox.has_read_ahead:
+            if self._inbox.has_read_ahead or self._header is not None:
                 self._loop.call_soon(self._read)
         else:
             self._loop.remove_reader(self._socket.fileno())
@@ -92,6 +108,7 @@ class Connection(Generic[Header]):
             self.is_open = False
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
+            self._inbox, self._outbox = Inbox(), Outbox()  # What they held is needed elsewhere.
             self._loop.call_soon(self.on_closed, reason)
 
     def _read(self) -> None:
@@ -113,9 +130,35 @@ class Connection(Generic[Header]):
         )
 
     def _read_one(self) -> bool:
+        """True if a message was finished."""
+        if self._header is None and (opening := self._attempt(self._read_header)):
+            self._header = opening[0]
+            self.on_header(*opening)
+        if self._header is None or not self._reading:
+            return False
+        body = self._attempt(self._read_body)
+        if body is None:
+            return False
+        header, was_skipped = self._header, self._skipping
+        self._header, self._skipping = None, False
+        if not was_skipped:
+            self.on_message(header, body)
+        return True
+
+    def _read_header(self) -> tuple[Header, int]:
+        header, body_bytes = self._inbox.read_header(self._socket)
+        return self._decoder.decode(header), body_bytes
+
+    def _read_body(self) -> memoryview:
+        if not self._skipping:
+            return self._inbox.read_body(self._socket)
+        self._inbox.skip_body(self._socket)
+        return memoryview(b"")
+
+    def _attempt(self, read: Callable[[], T]) -> T | None:
+        """None if the socket would block, or the connection is over."""
         try:
-            message = self._inbox.read(self._socket)
-            header = self._decoder.decode(message.header)
+            return read()
         except _WOULD_BLOCK:
             pass
         except OSError as error:
@@ -124,16 +167,14 @@ class Connection(Generic[Header]):
             self.on_garbage(str(error))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             self.on_garbage(f"a message's header is malformed: {error}")
-        else:
-            self.on_message(header, message.body)
-            return True
-        return False
+        return None
 
     def _flush(self) -> None:
         if self.is_open and self._outbox and not self._blocked:
             self._write()
 
     def _write(self) -> None:
+        self.on_writable()
         try:
             self._outbox.write(self._socket)
         except _WOULD_BLOCK:

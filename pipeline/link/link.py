@@ -9,7 +9,17 @@ import msgspec
 from placerd.core.observation import Link
 from placerd.pipeline.link import bandwidth
 from placerd.pipeline.link.connection import Connection
-from placerd.pipeline.protocol.link_messages import Hello, LinkMessage, Payload, Ping, Probe, Probed
+from placerd.pipeline.protocol.link_messages import (
+    FEATURES,
+    Hello,
+    LinkMessage,
+    Payload,
+    Ping,
+    Probe,
+    Probed,
+    Work,
+    WorkResult,
+)
 
 PING_PERIOD_S = 0.5
 # Four pings. Frames then go elsewhere, which costs little if the silence turns out to be a hiccup.
@@ -21,6 +31,8 @@ BUSY_DEAD_AFTER_S = 120.0
 KERNEL_UNSENT_BYTES = 256 << 10
 # OpenSSL may hold a part of one, which it has read and not yet handed over.
 TLS_RECORD_BYTES = 16 << 10
+# Far above a probe, or a chunk of a model.
+MAX_OTHER_BODY_BYTES = 8 << 20
 
 _DECODER = msgspec.json.Decoder(LinkMessage)
 
@@ -30,6 +42,8 @@ class LinkOwner(Protocol):
     busy: bool
 
     def link_changed(self, link: "PeerLink") -> None: ...
+
+    def link_admits(self, link: "PeerLink", frame: Work | WorkResult, body_bytes: int) -> bool: ...
 
     def link_received(self, link: "PeerLink", payload: Payload, body: memoryview) -> None: ...
 
@@ -43,6 +57,7 @@ class PeerLink(Connection[LinkMessage]):
         self.dialled = bool(dialled)
         self.probing = False
         self.greeted = False
+        self.features: tuple[str, ...] = ()
         self.error: str | None = None
         self._owner = owner
         self._meter, self._estimate = bandwidth.BandwidthMeter(), bandwidth.BandwidthEstimate()
@@ -53,7 +68,7 @@ class PeerLink(Connection[LinkMessage]):
         self._last_ping_at_s = 0.0
         self._silent = False
         self._wake_at_bytes = 1
-        self.send(Hello(owner.node))
+        self.send(Hello(owner.node, FEATURES))
         self.ping()
 
     @property
@@ -131,6 +146,14 @@ class PeerLink(Connection[LinkMessage]):
             self._reached_s = now_s
         self._wake_at(1 if self._meter.in_burst else self._inbox.missing_bytes - TLS_RECORD_BYTES)
 
+    def on_header(self, header: LinkMessage, body_bytes: int) -> None:
+        """A link is never left unread, since its pings would stop. What has no room is skipped."""
+        if self.greeted and isinstance(header, Work | WorkResult):
+            if not self._owner.link_admits(self, header, body_bytes):
+                self.skip_body()
+        elif body_bytes > MAX_OTHER_BODY_BYTES:
+            self.close(f"it sent {body_bytes} bytes that are no frame")
+
     def on_message(self, header: LinkMessage, body: memoryview) -> None:
         if isinstance(header, Hello):
             self._greet(header)
@@ -160,7 +183,7 @@ class PeerLink(Connection[LinkMessage]):
         if self.greeted or (self.dialled and hello.node != self.peer):
             self.close(f"the node at its address is {hello.node}")
             return
-        self.peer, self.greeted = hello.node, True
+        self.peer, self.features, self.greeted = hello.node, hello.features, True
         self._owner.link_changed(self)
         self._probe(time.monotonic())
 

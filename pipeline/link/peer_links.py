@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from placerd.pipeline.link import tls
 from placerd.pipeline.link.connection import accept_for_ever
 from placerd.pipeline.link.link import PeerLink
-from placerd.pipeline.protocol.link_messages import Payload
+from placerd.pipeline.protocol.link_messages import Payload, Work, WorkResult
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.support.addresses import Address
 from placerd.support.backoff import delays_s
@@ -35,6 +35,7 @@ class PeerLinks:
         *,
         on_change: Callable[[PeerLink], None],
         on_payload: Callable[[PeerLink, Payload, memoryview], None],
+        admits: Callable[[PeerLink, Work | WorkResult, int], bool] = lambda *_: True,
     ) -> None:
         self.node = settings.node
         self.busy = False
@@ -44,6 +45,7 @@ class PeerLinks:
         self._settings = settings
         self._on_change = on_change
         self.link_received = on_payload
+        self.link_admits = admits
         self._links: set[PeerLink] = set()
         self._diallers: dict[tuple[str, Address], asyncio.Task[None]] = {}
         self._handshakes: dict[asyncio.Task[None], str] = {}

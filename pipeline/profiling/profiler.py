@@ -17,6 +17,7 @@ from placerd.core.plan import Span
 from placerd.core.profile import Block, ModelProfile
 from placerd.pipeline.engines.memory import available_bytes
 from placerd.pipeline.engines.providers import CPU_ONLY, usable_providers
+from placerd.pipeline.engines.run_watch import Run, RunWatch
 from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import ModelGraph
@@ -35,6 +36,8 @@ BLOCK_RUNS = 3
 ENOUGH_S = 2.0
 # Of the free memory; the rest is for the other processes on the board.
 MEMORY_SHARE = 0.8
+# A slow board's rate, from which to expect how long a stage takes before it has been timed.
+WORK_PER_S = 1e9
 
 
 def profile_model(
@@ -45,9 +48,10 @@ def profile_model(
     cache_dir: Path | None = None,
     clock_ratio: float = 1.0,
     memory_limit_bytes: int | None = None,
+    watch: RunWatch | None = None,
 ) -> ModelProfile:
     """Time the model, or recall an earlier timing, which keeps its own `clock_ratio`."""
-    bench = _Bench(graph, threads, providers, memory_limit_bytes)
+    bench = _Bench(graph, threads, providers, memory_limit_bytes, watch)
     path = cache_dir and cache.cache_path(Path(cache_dir), graph, threads, bench.providers)
     if path and (cached := cache.read_profile(path, graph)):
         return cached
@@ -64,9 +68,10 @@ def time_sample(
     threads: int = 1,
     providers: Sequence[str] = CPU_ONLY,
     memory_limit_bytes: int | None = None,
+    watch: RunWatch | None = None,
 ) -> tuple[Span, float]:
     """The largest stage that fits here and its time in ms, to compare with the head's profile."""
-    bench = _Bench(graph, threads, providers, memory_limit_bytes)
+    bench = _Bench(graph, threads, providers, memory_limit_bytes, watch)
     pieces = bench.pieces()
     span = max(pieces, key=lambda piece: sum(e.work for e in graph.estimates[slice(*piece)]))
     tensors = made_up_inputs(graph)
@@ -104,11 +109,17 @@ class _Bench:
     """Times one model on this board, holding one session at a time."""
 
     def __init__(
-        self, graph: ModelGraph, threads: int, providers: Sequence[str], limit_bytes: int | None
+        self,
+        graph: ModelGraph,
+        threads: int,
+        providers: Sequence[str],
+        limit_bytes: int | None,
+        watch: RunWatch | None = None,
     ) -> None:
         self.providers = usable_providers(tuple(providers))
         self._graph = graph
         self._threads = threads
+        self._watch = watch or RunWatch()
         self._limit_bytes = limit_bytes or int(MEMORY_SHARE * available_bytes())
         self.oversized = [
             block
@@ -201,8 +212,13 @@ class _Bench:
         return StageSession(self._graph, span, threads=self._threads, providers=self.providers)
 
     def _first_run(self, stage: StageSession, tensors: Tensors) -> Tensors:
+        work = sum(estimate.work for estimate in self._graph.estimates[slice(*stage.span)])
+        run = Run(
+            self._watch, usual_s=work / WORK_PER_S, model_id=self._graph.model_id, is_frame=False
+        )
         try:
-            return stage.run(tensors)
+            with run:
+                return stage.run(tensors, run.options)
         except ModelError as error:
             shapes = {name: list(shape) for name, shape in self._graph.input_shapes.items()}
             raise ModelError(

@@ -109,6 +109,15 @@ def decode(buffer: Buffer, limit_bytes: int) -> Tensors:
     return tensors
 
 
+def decoded_bytes(buffer: Buffer) -> int:
+    """The size of the tensors, from the table alone. 0 for a frame that `decode` will refuse."""
+    try:
+        entries, _ = _read_table(memoryview(buffer).cast("B"))
+    except (struct.error, msgspec.DecodeError, ValueError):
+        return 0
+    return sum(entry.decoded_bytes for entry in entries if entry.dtype in DTYPES)
+
+
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 

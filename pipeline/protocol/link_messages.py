@@ -15,6 +15,10 @@ Seconds = Annotated[float, Meta(ge=0)]
 Bandwidth = Annotated[float, Meta(gt=0)]
 Stages = Annotated[tuple[Stage, ...], Meta(min_length=1, max_length=MAX_NODES)]
 
+# The sender heeds every field of `Preprocessing`, and decodes pictures, as 0.2.0 does.
+PICTURES_2 = "pictures-2"
+FEATURES = (PICTURES_2,)
+
 
 class FrameTimings(Struct, frozen=True, omit_defaults=True):
     """What a frame has cost so far. It travels with the frame, so the head learns all of it."""
@@ -32,6 +36,8 @@ class Hello(_LinkMessage, frozen=True):
     """The first message from each end."""
 
     node: NodeName
+    features: tuple[str, ...] = ()
+    """What the sender can do that 0.1.0 cannot. Unknown ones are ignored."""
 
 
 class Ping(_LinkMessage, frozen=True):

@@ -36,6 +36,8 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     task: TaskSettings = field(default_factory=TaskSettings)
     max_run_s: float | None = None
     """None: far above the profiled time."""
+    untimeable: dict[str, str] = {}
+    """By model id, why timing that model hung an earlier worker. It is not tried again."""
 
     link_fd: int | None = None
     """The tensor link's TCP socket, already listening. None without a cluster key."""
@@ -74,6 +76,8 @@ class Orders(Struct, frozen=True, kw_only=True):
     """The board's real clock, to note beside timings."""
     banned: dict[str, tuple[Span, ...]] = {}
     """By model id, stages not to build, because they killed earlier workers."""
+    suspects: dict[str, tuple[Span, ...]] = {}
+    """By model id, stages to build while no frame runs, so that a death has only one cause."""
 
 
 class Timing(Struct, frozen=True, kw_only=True):
@@ -112,6 +116,14 @@ class WorkerReport(Struct, frozen=True, kw_only=True, tag=True):
     """By peer, why it cannot be reached."""
     traffic: Traffic = field(default_factory=Traffic)
     failed_frames: int = 0
+    served_frames: int = 0
+    """Computed for another head."""
+    served_failures: int = 0
+    failure: str | None = None
+    """Why the last of `failed_frames` and `served_failures` failed."""
+    delay: str | None = None
+    """Why the own model's frames are waiting, if any are."""
+    refused_clients: int = 0
     rerun_frames: int = 0
     latency_counts: tuple[int, ...] = ()
     """Delivered frames in each of `LATENCY_BUCKETS_S`, not cumulative."""
@@ -132,6 +144,23 @@ class Trying(Struct, frozen=True, tag=True):
 
     model_id: str
     span: Span
+    frame_crc: int | None = None
+    """Tells one frame that is sent again and again from many. None for a build."""
+
+
+class Survived(Struct, frozen=True, tag=True):
+    """The build or the first frame is over."""
+
+    trial: Trying
+    succeeded: bool = True
+
+
+class RunStuck(Struct, frozen=True, tag=True):
+    """A run was told to end and did not, so the worker is about to exit."""
+
+    reason: str
+    timed_model_id: str | None = None
+    """Set if the run was not a frame's, but part of timing this model."""
 
 
 class ModelRefused(Struct, frozen=True, tag=True):
@@ -140,4 +169,4 @@ class ModelRefused(Struct, frozen=True, tag=True):
     error: str
 
 
-WorkerEvent = WorkerReport | Profiled | Trying | ModelRefused
+WorkerEvent = WorkerReport | Profiled | Trying | Survived | RunStuck | ModelRefused

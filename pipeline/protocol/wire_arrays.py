@@ -19,6 +19,8 @@ ALIGNMENT_BYTES = 16
 MAX_ARRAYS = 512
 MAX_NAME_BYTES = 256
 MAX_DIMENSIONS = 32
+# NumPy refuses even an empty array whose other sizes, in bytes, multiply to more than 2**63.
+_MAX_EMPTY_ELEMENTS = 1 << 59
 
 _DTYPES = {
     name: np.dtype(name).newbyteorder("<")
@@ -45,29 +47,47 @@ def pack(tensors: Mapping[str, Any]) -> tuple[Layout, list[Buffer]]:
 
 def unpack(layout: Layout, body: memoryview) -> Tensors:
     """The arrays in a body, as views of it."""
+    check_layout(layout, len(body))
+    return views(layout, body)
+
+
+def check_layout(layout: Layout, body_bytes: int) -> None:
+    """Raise WireError unless these arrays make up a body of this size."""
     if len(layout) > MAX_ARRAYS:
         raise WireError(f"{len(layout)} arrays are over the limit of {MAX_ARRAYS}")
+    offset = 0
+    for name, type_name, shape in layout:
+        if type_name not in _DTYPES:
+            raise WireError(f"{name!r} has the unknown type {type_name!r}")
+        if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0:
+            raise WireError(f"{name!r} has an impossible shape")
+        size_bytes = math.prod(shape) * _DTYPES[type_name].itemsize
+        if offset + size_bytes > body_bytes:
+            raise WireError(f"the body is too short for {name!r}")
+        if not size_bytes and math.prod(filter(None, shape)) > _MAX_EMPTY_ELEMENTS:
+            raise WireError(f"{name!r} has an impossible shape")
+        offset += _padded(size_bytes)
+    if offset != body_bytes:
+        raise WireError(f"the arrays need {offset} bytes, but the body has {body_bytes}")
+
+
+def views(layout: Layout, body: memoryview) -> Tensors:
+    """As `unpack`, for a layout that has been checked."""
     tensors: Tensors = {}
     offset = 0
     for name, type_name, shape in layout:
-        tensors[name] = _array_at(body[offset:], name, type_name, shape)
-        offset += _padded(tensors[name].nbytes)
-    if offset != len(body):
-        raise WireError(f"the arrays need {offset} bytes, but the body has {len(body)}")
+        flat = np.frombuffer(body[offset:], _DTYPES[type_name], math.prod(shape))
+        tensors[name] = flat.reshape(shape)
+        offset += _padded(flat.nbytes)
     return tensors
 
 
-def _array_at(
-    data: memoryview, name: str, type_name: str, shape: Sequence[int]
-) -> np.ndarray[Any, Any]:
-    if type_name not in _DTYPES:
-        raise WireError(f"{name!r} has the unknown type {type_name!r}")
-    if len(shape) > MAX_DIMENSIONS or any(size < 0 for size in shape):
-        raise WireError(f"{name!r} has an impossible shape")
-    try:
-        return np.frombuffer(data, _DTYPES[type_name], math.prod(shape)).reshape(shape)
-    except (ValueError, OverflowError):
-        raise WireError(f"the body is too short for {name!r}") from None
+def stand_ins(layout: Layout) -> Tensors:
+    """Arrays of a checked layout's types and shapes, which take no memory."""
+    return {
+        name: np.broadcast_to(np.zeros((), _DTYPES[type_name]), shape)
+        for name, type_name, shape in layout
+    }
 
 
 def _type_name(name: object, array: object) -> str:

@@ -11,6 +11,10 @@ from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.protocol import codecs, wire
 from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.link_messages import FrameTimings
+from placerd.pipeline.runtime.memory_budget import MemoryBudget
+
+# Beside the tensors, a codec holds them rounded or reordered, and compressed.
+CODEC_COPIES = 2
 
 
 class FrameTensors(NamedTuple):
@@ -28,9 +32,19 @@ class Packed(NamedTuple):
         return replace(self.timings, links=(*self.timings.links, path)) if path else self.timings
 
 
-def pack(frame: FrameTensors, *, sender: str, receiver: str, split: int, codec: Codec) -> Packed:
-    started_s = time.perf_counter()
-    buffers = codecs.encode(frame.tensors, codec)
+def pack(
+    frame: FrameTensors,
+    memory: MemoryBudget,
+    *,
+    sender: str,
+    receiver: str,
+    split: int,
+    codec: Codec,
+) -> Packed:
+    copied_bytes = 0 if codec == "raw" else sum(array.nbytes for array in frame.tensors.values())
+    with memory.working(CODEC_COPIES * copied_bytes):
+        started_s = time.perf_counter()
+        buffers = codecs.encode(frame.tensors, codec)
     hop = HopSample(
         sender=sender,
         receiver=receiver,
@@ -43,6 +57,11 @@ def pack(frame: FrameTensors, *, sender: str, receiver: str, split: int, codec: 
     )
     wire.check_size(hop.wire_bytes)
     return Packed(buffers, replace(frame.timings, hops=(*frame.timings.hops, hop)))
+
+
+def unpacking_bytes(body: memoryview, codec: Codec) -> int:
+    """The memory that `unpack` takes. A small body may stand for large tensors."""
+    return 0 if codec == "raw" else (1 + CODEC_COPIES) * codecs.decoded_bytes(body)
 
 
 def unpack(body: memoryview, timings: FrameTimings) -> FrameTensors:

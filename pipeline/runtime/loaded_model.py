@@ -1,23 +1,28 @@
 """One loaded model: builds the stages that are wanted, and runs frames through them."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import StageSample
 from placerd.core.plan import Span, Stage
 from placerd.pipeline.engines.memory import allowance_bytes, available_bytes
+from placerd.pipeline.engines.run_watch import Run
 from placerd.pipeline.engines.stages import StageCache, StageSession
-from placerd.pipeline.model import pictures
+from placerd.pipeline.model import picture_files, pictures
 from placerd.pipeline.model.errors import ModelDamagedError
 from placerd.pipeline.model.graph import ModelGraph
+from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.description import Preprocessing
-from placerd.pipeline.protocol.messages import ModelStatus, Trying
+from placerd.pipeline.protocol.messages import ModelStatus, Survived, Trying
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors
 
@@ -27,22 +32,31 @@ log = logging.getLogger(__name__)
 RETRY_FAILED_AFTER_S = 60.0
 # A peer announces each change of its status at once, so the figure must not flicker.
 ALLOWANCE_STEP_BYTES = 16 << 20
+# A slow board's rate, for a picture's share of the time that its run usually takes.
+DECODING_BYTES_PER_S = 50e6
 
 Step = Callable[[FrameTensors], FrameTensors]
 
+_NO_TRIAL = contextlib.nullcontext()
+
 
 class LoadedModel:
+    """`usual_s` is the time of one frame through the whole model on this board."""
+
     def __init__(
         self,
         graph: ModelGraph,
         preprocessing: Preprocessing,
         context: WorkerContext,
         *,
+        usual_s: float = 0.0,
         on_change: Callable[[], None] = lambda: None,
         on_damaged: Callable[[], None] = lambda: None,
     ) -> None:
         self.graph = graph
         self._preprocessing = preprocessing
+        self._picture = pictures.picture_input(graph)
+        self._usual_s = usual_s
         self._context = context
         self._on_change = on_change
         self._on_damaged = on_damaged
@@ -54,6 +68,7 @@ class LoadedModel:
             providers=context.settings.providers,
             spare_bytes=context.settings.session_cache_bytes,
         )
+        context.memory.caches.add(self._cache)
         self._wanted: Sequence[Span] = ()
         self._making_room = False
         self._failed: dict[Span, str] = {}
@@ -103,20 +118,44 @@ class LoadedModel:
 
         It holds on to the session, which a new plan may drop while the frame is queued.
         """
-        if stage.span not in self._tried:
-            # So that control can blame a crash on a new stage.
-            self._tried.add(stage.span)
-            self._context.emit(Trying(self.graph.model_id, stage.span))
         return partial(self._run, self._cache.if_ready(stage.span), stage)
 
+    def decoding_bytes(self, tensors: Tensors) -> int:
+        """The memory that it takes to turn a picture into the model's input; 0 for other frames."""
+        if self._picture is None or not pictures.is_picture(tensors):
+            return 0
+        return picture_files.decoding_bytes(tensors[pictures.PICTURE], at_least=self._picture.size)
+
+    def prepare_for_old_peer(self, frame: FrameTensors) -> FrameTensors:
+        """For a thread. Makes the input here of a picture that 0.1.0 would prepare differently."""
+        if not pictures.is_picture(frame.tensors):
+            return frame
+        decoding_bytes = self.decoding_bytes(frame.tensors)
+        is_plain = picture_files.is_plain(frame.tensors[pictures.PICTURE])
+        if is_plain and not self._preprocessing.needs_new_peer:
+            return frame
+        with self._context.memory.working(decoding_bytes), self._watched(1.0, decoding_bytes):
+            inputs = pictures.preprocess(frame.tensors, self.graph, self._preprocessing)
+        return FrameTensors(inputs, frame.timings)
+
     def _run(self, session: StageSession | None, stage: Stage, frame: FrameTensors) -> FrameTensors:
-        session = session or self._cache.get(stage.span)
-        started_s = time.perf_counter()
-        inputs = pictures.preprocess(frame.tensors, self.graph, self._preprocessing)
-        try:
-            tensors = session.run(inputs)
-        finally:
-            self._verify_weights()
+        session, memory = session or self._cache.get(stage.span), self._context.memory
+        shapes = {name: array.shape for name, array in frame.tensors.items()}
+        decoding_bytes = self.decoding_bytes(frame.tensors)
+        run_bytes = session.run_size.extra_bytes(shapes, ample_bytes=memory.ample_bytes)
+        is_first = stage.span not in self._tried
+        with (
+            memory.working(max(decoding_bytes, run_bytes)),
+            self._on_trial(stage.span, _crc(frame.tensors)) if is_first else _NO_TRIAL,
+            self._watched(session.run_size.growth(shapes), decoding_bytes) as run,
+        ):
+            self._tried.add(stage.span)
+            started_s = time.perf_counter()
+            inputs = pictures.preprocess(frame.tensors, self.graph, self._preprocessing)
+            try:
+                tensors = session.run(inputs, run.options)
+            finally:
+                self._verify_weights()
         sample = StageSample(
             node=stage.node,
             start=stage.start,
@@ -125,6 +164,23 @@ class LoadedModel:
             compute_s=time.perf_counter() - started_s,
         )
         return FrameTensors(tensors, replace(frame.timings, stages=(*frame.timings.stages, sample)))
+
+    def _watched(self, growth: float, decoding_bytes: int) -> Run:
+        # Some models' time grows with the square of their input, but only in part.
+        usual_s = self._usual_s * growth**1.5 + decoding_bytes / DECODING_BYTES_PER_S
+        return Run(self._context.watch, usual_s=usual_s, model_id=self.graph.model_id)
+
+    @contextlib.contextmanager
+    def _on_trial(self, span: Span, frame_crc: int | None = None) -> Iterator[None]:
+        """Lets control blame a crash on a new stage."""
+        trial = Trying(self.graph.model_id, span, frame_crc)
+        self._context.emit(trial)
+        succeeded = False
+        try:
+            yield
+            succeeded = True
+        finally:
+            self._context.emit(Survived(trial, succeeded))
 
     def _verify_weights(self) -> None:
         """A session reads some of its weights straight from the file, each time that it runs."""
@@ -154,14 +210,16 @@ class LoadedModel:
             self._on_change()
 
     async def _build(self, span: Span) -> None:
-        if self.graph.memory_bytes(span) > available_bytes():
-            # The cache is about to drop every other stage that it may. Let their frames finish.
+        context = self._context
+        if self._cache.is_tight(span):
+            # The cache is about to drop spare stages. Let their frames finish.
             self._making_room = True
-            await self._context.compute.drained()
-        self._context.emit(Trying(self.graph.model_id, span))
+            await context.compute.drained()
+        is_suspect = span in context.orders.suspects.get(self.graph.model_id, ())
         self._tried.discard(span)
         try:
-            await self._context.load(lambda: self._cache.get(span))
+            async with context.compute.paused() if is_suspect else contextlib.nullcontext():
+                await context.load(lambda: self._build_now(span))
         except ModelDamagedError as error:
             self._note_damage(error)
         except (PlacerdError, MemoryError) as error:
@@ -170,6 +228,16 @@ class LoadedModel:
             self._loop.call_later(RETRY_FAILED_AFTER_S, self._forgive, span)
         self._making_room = False
 
+    def _build_now(self, span: Span) -> None:
+        """For the loader thread. Whether the stage fits is for the planner to say."""
+        memory = self._context.memory
+        with memory.working(self.graph.memory_bytes(span), insist=True), self._on_trial(span):
+            self._cache.get(span)
+
     def _forgive(self, span: Span) -> None:
         del self._failed[span]
         self.want(self._wanted)
+
+
+def _crc(tensors: Tensors) -> int:
+    return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in tensors.values())

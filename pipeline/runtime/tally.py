@@ -26,6 +26,14 @@ class Tally:
             self._blocked_s += now_s - self._blocked_since_s
         self._blocked_since_s = now_s if blocked else None
 
+    def note_failed(self, reason: str, *, served: bool = False) -> None:
+        """`served`: the frame was another head's."""
+        self._failure = reason
+        if served:
+            self._served_failures += 1
+        else:
+            self._failed_frames += 1
+
     def note_computed(self, timings: FrameTimings) -> None:
         self._stage_frames += 1
         self._stage_compute_s += timings.stages[-1].compute_s
@@ -54,7 +62,11 @@ class Tally:
         )
         report = WorkerReport(
             traffic=traffic,
-            failed_frames=self.failed_frames,
+            failed_frames=self._failed_frames,
+            served_frames=self.served_frames,
+            served_failures=self._served_failures,
+            failure=self._failure,
+            refused_clients=self.refused_clients,
             rerun_frames=self.rerun_frames,
             latency_counts=tuple(self._latency_counts),
             stage_frames=self._stage_frames,
@@ -64,7 +76,9 @@ class Tally:
         return report
 
     def _start(self, now_s: float) -> None:
-        self.offered_frames = self.failed_frames = self.rerun_frames = self._stage_frames = 0
+        self.offered_frames = self.rerun_frames = self.served_frames = self.refused_clients = 0
+        self._failed_frames = self._served_failures = self._stage_frames = 0
+        self._failure: str | None = None
         self._started_s = now_s
         self._blocked_s = self._latency_s = self._stage_compute_s = 0.0
         self._latency_counts = [0] * (len(LATENCY_BUCKETS_S) + 1)

@@ -1,22 +1,35 @@
-"""The worker's end of the local socket."""
+"""The worker's end of the local socket: which clients and frames get in, and when."""
 
+import asyncio
 import socket
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
+from placerd.core.errors import PlacerdError
 from placerd.pipeline.link.connection import Connection, accept_for_ever
 from placerd.pipeline.protocol import wire_arrays
-from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES, WireError
+from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES
 from placerd.pipeline.protocol.wire_arrays import Layout, Tensors
+from placerd.pipeline.runtime.context import WorkerContext, reason_for
+from placerd.pipeline.runtime.memory_budget import MemoryBudget
 
 MAX_CALLERS = 128
-# Past either, a caller's socket is not read, which holds back any client. `Client` sends a frame
-# only when the last has started, so it stays below, and its hanging up is seen at once.
+# Past any of these, a caller's socket is not read, which holds back any client. `Client` sends a
+# frame only when the last has started, so it stays below, and its hanging up is seen at once.
 MAX_WAITING_FRAMES = 2
 MAX_UNSENT_MESSAGES = 32
+MAX_UNSENT_SHARE = 0.25  # Of the budget for results.
+# A caller that stops for this long within a frame or a result loses its connection, if others
+# are waiting for what it holds.
+MAX_STALL_S = 5.0
+
+Screen = Callable[[Layout], int]
+"""Raises PlacerdError for a wrong frame; else gives the bytes that its run is known to need."""
 
 
 class _ClientMessage(Struct, frozen=True, tag=str.lower):
@@ -25,7 +38,7 @@ class _ClientMessage(Struct, frozen=True, tag=str.lower):
 
 class FrameHeader(_ClientMessage, frozen=True, tag="frame"):
     id: Annotated[int, Meta(ge=0, le=1 << 62)]
-    arrays: list[tuple[str, str, list[int]]]
+    arrays: tuple[tuple[str, str, tuple[int, ...]], ...]
 
 
 class Describe(_ClientMessage, frozen=True):
@@ -62,15 +75,24 @@ _DECODER = msgspec.json.Decoder(FrameHeader | Describe)
 
 
 class Job:
-    """A frame that a caller is owed an answer to."""
+    """A frame that a caller is owed an answer to. End it with `succeed`, `fail` or `drop`."""
 
-    def __init__(self, caller: "Caller", frame_id: int, inputs: Tensors) -> None:
+    def __init__(
+        self, caller: "Caller", frame_id: int, inputs: Tensors, held_bytes: int = 0
+    ) -> None:
         self.caller = caller
         self.inputs = inputs
+        self.held_bytes = held_bytes
+        """Its part of the memory budget."""
         self.failure: str | None = None
         """What went wrong on a route, after which only the head itself may try again."""
+        self.runs_alone = False
+        """It did not fit in memory beside other frames."""
+        self.overstays = 0
+        """How often it was taken back from a route that returned nothing."""
         self._id = frame_id
         self._waiting = True
+        caller.unanswered += 1
         caller.count_waiting(+1)
 
     @property
@@ -85,9 +107,17 @@ class Job:
     def succeed(self, outputs: Tensors) -> None:
         layout, buffers = wire_arrays.pack(outputs)
         self.caller.send(FrameResult(self._id, layout), buffers, more=True)
+        if self.caller.is_open:
+            self.caller.listener.sending.add(self.caller)
+        self.drop()
 
     def fail(self, reason: str) -> None:
         self.caller.send(Error(self._id, reason))
+        self.drop()
+
+    def drop(self) -> None:
+        self.caller.unanswered -= 1
+        self.caller.listener.release(self.held_bytes)
         self._stop_waiting()
 
     def _stop_waiting(self) -> None:
@@ -96,16 +126,40 @@ class Job:
 
 
 class Caller(Connection[FrameHeader | Describe]):
-    def __init__(self, connection: socket.socket, listener: "ClientListener") -> None:
+    """One connection from a client."""
+
+    def __init__(
+        self, connection: socket.socket, listener: "ClientListener", memory: MemoryBudget
+    ) -> None:
         super().__init__(connection, _DECODER)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
-        self._listener = listener
+        self.listener = listener
+        self._memory = memory
+        self.unanswered = 0
+        self.active_s = time.monotonic()
+        """When bytes last moved, in either direction."""
+        self.announced: tuple[FrameHeader, int] | None = None
+        """A frame whose body is left in the socket until it is let in, and that body's size."""
+        self.arriving_bytes = 0
         self._waiting_frames = 0
+
+    def can_give_way(self, now_s: float) -> bool:
+        """Whether hanging up would lose no work. A client connects again for its next frame."""
+        if self.unanswered or self.announced:
+            return False
+        return self.has_stalled(now_s) or not (self._inbox.mid_message or self.unsent_messages)
+
+    def has_stalled(self, now_s: float) -> bool:
+        """Whether it has stopped within a message that it sends, or that it is sent."""
+        is_sending = self._inbox.mid_message and not self.announced and self._reading
+        return (is_sending or self._blocked) and now_s - self.active_s > MAX_STALL_S
 
     def count_waiting(self, change: int) -> None:
         self._waiting_frames += change
         self.set_reading(
-            self._waiting_frames < MAX_WAITING_FRAMES and self.unsent_messages < MAX_UNSENT_MESSAGES
+            self._waiting_frames < MAX_WAITING_FRAMES
+            and not self.announced
+            and self.unsent_messages < MAX_UNSENT_MESSAGES
+            and not self._memory.is_over_limit(self.unsent_bytes / MAX_UNSENT_SHARE)
         )
 
     def explain_delay(self, reason: str) -> None:
@@ -113,18 +167,39 @@ class Caller(Connection[FrameHeader | Describe]):
         if not self.unsent_messages:
             self.send(Delayed(reason))
 
+    def let_in(self, body_bytes: int) -> None:
+        self.announced, self.arriving_bytes, self.active_s = None, body_bytes, time.monotonic()
+        self.count_waiting(0)
+
+    def refuse(self, header: FrameHeader, reason: str) -> None:
+        self.announced = None
+        self.skip_body()
+        self.send(Error(header.id, reason))
+        self.count_waiting(0)
+
+    def on_header(self, header: FrameHeader | Describe, body_bytes: int) -> None:
+        if isinstance(header, FrameHeader):
+            self.listener.announce(self, header, body_bytes)
+            self.count_waiting(0)
+        elif body_bytes:
+            self.on_garbage("a request to describe the model has no body")
+
     def on_message(self, header: FrameHeader | Describe, body: memoryview) -> None:
         if isinstance(header, Describe):
-            self._listener.on_describe(Job(self, header.id, {}))
+            self.listener.on_describe(Job(self, header.id, {}))
             return
-        try:
-            inputs = wire_arrays.unpack(header.arrays, body)
-        except WireError as error:
-            Job(self, header.id, {}).fail(str(error)[:2000])
-        else:
-            self._listener.on_job(Job(self, header.id, inputs))
+        self.listener.end_arrival(self)
+        inputs = wire_arrays.views(header.arrays, body)
+        self.listener.on_job(Job(self, header.id, inputs, len(body)))
+
+    def on_read(self, messages: int) -> None:
+        self.active_s = time.monotonic()
+
+    def on_writable(self) -> None:
+        self.active_s = time.monotonic()
 
     def on_drained(self) -> None:
+        self.listener.end_sending(self)
         self.count_waiting(0)
 
     def on_garbage(self, reason: str) -> None:
@@ -132,23 +207,140 @@ class Caller(Connection[FrameHeader | Describe]):
         self.close(reason)
 
     def on_closed(self, reason: str) -> None:
-        self._listener.callers.discard(self)
+        self.listener.forget(self)
 
 
 class ClientListener:
-    """Takes in callers, and hands their frames to `on_job`."""
+    """Takes in callers, and hands their frames to `on_job` in turn, as memory allows.
 
-    def __init__(self, on_job: Callable[[Job], None], on_describe: Callable[[Job], None]) -> None:
+    No frame gets in until `open`. `on_room` is called when `has_room_for_results` may have become
+    true again.
+    """
+
+    def __init__(
+        self,
+        context: WorkerContext,
+        *,
+        on_job: Callable[[Job], None],
+        on_describe: Callable[[Job], None],
+        on_room: Callable[[], None],
+    ) -> None:
         self.on_job = on_job
         self.on_describe = on_describe
-        self.callers: set[Caller] = set()
+        self.queue: deque[Caller] = deque()
+        """Those whose announced frame is waiting to be let in."""
+        self.sending: set[Caller] = set()
+        """Those with results that they have not taken."""
+        self.paused = False
+        """Let no frame in for now."""
+        self._on_room = on_room
+        self._memory, self._tally = context.memory, context.tally
+        self._loop = asyncio.get_running_loop()
+        self._callers: set[Caller] = set()
+        self._screen: Screen | None = None
+        self._results_were_full = False
+
+    @property
+    def unsent_bytes(self) -> int:
+        return sum(caller.unsent_bytes for caller in self.sending)
+
+    @property
+    def is_receiving(self) -> bool:
+        return any(caller.arriving_bytes for caller in self._callers)
+
+    def has_room_for_results(self) -> bool:
+        self._results_were_full = self._memory.is_over_limit(self.unsent_bytes)
+        return not self._results_were_full
 
     async def listen(self, listener_fd: int) -> None:
-        await accept_for_ever(listener_fd, self._admit)
+        await accept_for_ever(listener_fd, self._accept)
 
-    def _admit(self, connection: socket.socket) -> None:
-        caller = Caller(connection, self)
-        if len(self.callers) < MAX_CALLERS:
-            self.callers.add(caller)
+    def open(self, screen: Screen) -> None:
+        self._screen = screen
+        self._loop.call_soon(self._let_in_waiting)
+
+    def tick(self, now_s: float) -> None:
+        if self.queue or self.paused or self._results_were_full:
+            for caller in self._callers:
+                if caller.has_stalled(now_s):
+                    caller.close("it holds memory that others are waiting for")
+        self._let_in_waiting()
+
+    def announce(self, caller: Caller, header: FrameHeader, body_bytes: int) -> None:
+        """Let a frame in, refuse it, or queue it, from its header alone."""
+        if not self._settle(caller, header, body_bytes, in_turn=not self.queue):
+            caller.announced = (header, body_bytes)
+            self.queue.append(caller)
+
+    def end_arrival(self, caller: Caller) -> None:
+        self._memory.arriving_bytes -= caller.arriving_bytes
+        caller.arriving_bytes = 0
+
+    def end_sending(self, caller: Caller) -> None:
+        self.sending.discard(caller)
+        if self._results_were_full:
+            self._loop.call_soon(self._on_room)
+
+    def release(self, held_bytes: int) -> None:
+        self._memory.held_bytes -= held_bytes
+        if self.queue:
+            # By then, nothing refers to the frame any more.
+            self._loop.call_soon(self._let_in_waiting)
+
+    def forget(self, caller: Caller) -> None:
+        self._callers.discard(caller)
+        if caller.announced:
+            self.queue.remove(caller)
+            caller.announced = None
+        self.release(caller.arriving_bytes)
+        self.end_arrival(caller)
+        self.end_sending(caller)
+
+    def _let_in_waiting(self) -> None:
+        while self.queue and (announced := self.queue[0].announced):
+            if not self._settle(self.queue[0], *announced, in_turn=True):
+                return
+            self.queue.popleft()
+
+    def _settle(
+        self, caller: Caller, header: FrameHeader, body_bytes: int, *, in_turn: bool
+    ) -> bool:
+        """False if the frame has to wait."""
+        try:
+            wire_arrays.check_layout(header.arrays, body_bytes)
+            if self._screen is None:
+                return False
+            run_bytes = self._screen(header.arrays)
+            fits = self._memory.admits(body_bytes, run_bytes=run_bytes)
+        except PlacerdError as error:
+            self._tally.offered_frames += 1
+            self._tally.note_failed(reason_for(error))
+            caller.refuse(header, reason_for(error))
+            return True
+        if not (fits and in_turn) or self.paused:
+            return False
+        self._memory.held_bytes += body_bytes
+        self._memory.arriving_bytes += body_bytes
+        caller.let_in(body_bytes)
+        return True
+
+    def _accept(self, connection: socket.socket) -> None:
+        # The kernel doubles this, and charges what lies in the buffer to the worker.
+        buffer_bytes = min(SEND_BUFFER_BYTES, self._memory.queue_limit_bytes // (2 * MAX_CALLERS))
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, buffer_bytes)
+        caller = Caller(connection, self, self._memory)
+        if len(self._callers) < MAX_CALLERS or self._close_idlest():
+            self._callers.add(caller)
         else:
+            self._tally.refused_clients += 1
             caller.on_garbage(f"it has {MAX_CALLERS} connections already, which is its limit")
+
+    def _close_idlest(self) -> bool:
+        now_s = time.monotonic()
+        idle = [caller for caller in self._callers if caller.can_give_way(now_s)]
+        if idle:
+            idlest = min(idle, key=lambda caller: caller.active_s)
+            # Without a goodbye, which a client would take as final.
+            idlest.close("it was idle, and another client needed its place")
+            self._callers.discard(idlest)
+        return bool(idle)

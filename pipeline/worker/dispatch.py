@@ -12,14 +12,21 @@ from functools import partial
 from placerd.core.errors import PlacerdError
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.link.link import PeerLink
-from placerd.pipeline.model import pictures
-from placerd.pipeline.protocol.link_messages import Failed, FrameTimings, Refused, Work, WorkResult
+from placerd.pipeline.protocol.link_messages import (
+    PICTURES_2,
+    Failed,
+    FrameTimings,
+    Refused,
+    Work,
+    WorkResult,
+)
 from placerd.pipeline.runtime import frame_tensors
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors, Packed
 from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
+from placerd.pipeline.runtime.memory_budget import NoRoomError
 from placerd.pipeline.worker import lanes
-from placerd.pipeline.worker.callers import Job
+from placerd.pipeline.worker.callers import ClientListener, Job
 from placerd.pipeline.worker.lanes import Lane
 from placerd.pipeline.worker.router import NO_ROUTE, Router
 
@@ -30,6 +37,9 @@ REST_AFTER_REFUSAL_S = 1.0
 # returns nothing: at least these seconds, and at least this many runs of the model at home.
 RETIRED_PATIENCE = (1.0, 3)
 STUCK_PATIENCE = (30.0, 30)
+# A frame that was on such a route this often may be what hangs it, so it goes to no peer again.
+MAX_OVERSTAYS = 2
+OVERSTAYED = "no peer returned it in time; if its run is so long, raise pipeline.max_run_s"
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +60,7 @@ class Dispatcher:
         model: LoadedModel,
         profile: ModelProfile,
         *,
+        listener: ClientListener,
         waiting: deque[Job],
         on_delivered: Callable[[Job, FrameTimings], None],
     ) -> None:
@@ -57,7 +68,9 @@ class Dispatcher:
         self._on_delivered = on_delivered
         self._context = context
         self._model = model
+        self._listener = listener
         self._waiting = waiting
+        self._oversized: deque[Job] = deque()  # Each waits until all other frames have gone.
         self._whole_s = profile.time_ms(0, profile.block_count) / 1000
         # From a random start, so that a late result for an earlier worker matches nothing.
         self._tickets = itertools.count(secrets.randbits(52))
@@ -66,16 +79,37 @@ class Dispatcher:
 
     @property
     def frames_under_way(self) -> int:
-        return len(self._flights)
+        return len(self._flights) + len(self._oversized)
 
     def pump(self) -> None:
         """Start as many waiting frames as there is room for."""
+        if self._oversized or self._listener.paused:
+            self._give_oversized_a_turn()
         while self._waiting and not self._context.orders.hold and self._place(self._waiting[0]):
             self._waiting.popleft()
-        self._context.tally.note_blocked(bool(self._waiting))
+        self._context.tally.note_blocked(bool(self._waiting or self._listener.queue))
 
     def tick(self, now_s: float) -> None:
+        for flight in self._flights.values():
+            if flight.lane.retired_s is None and self._has_overstayed(flight.lane, now_s):
+                flight.job.overstays += 1
+                if flight.job.overstays >= MAX_OVERSTAYS:
+                    flight.job.failure = OVERSTAYED
         self._recall(lambda lane: self._has_overstayed(lane, now_s), rest=True)
+
+    def admits_result(self, link: PeerLink, result: WorkResult, body_bytes: int) -> bool:
+        """Whether a peer's result is still wanted, and there is memory to receive it."""
+        flight = self._flights.get(result.ticket)
+        if flight is None or link.peer not in flight.lane.peers:
+            return False
+        try:
+            self._context.memory.require(body_bytes)
+        except NoRoomError as error:
+            self._land(flight)
+            self._fail(flight.job, f"the outputs cannot be returned: {error}")
+            self.pump()
+            return False
+        return True
 
     def on_link_changed(self, link: PeerLink) -> None:
         if not link.responsive:
@@ -95,6 +129,7 @@ class Dispatcher:
             log.debug("a frame was refused: %s", answer.reason)
             self._recall_one(flight, rest=True)
         elif isinstance(answer, Failed):
+            flight.lane.progress_s = time.monotonic()
             self._retry_at_home(flight, f"on {link.peer}: {answer.reason}")
         else:
             try:
@@ -103,13 +138,25 @@ class Dispatcher:
                 self._retry_at_home(flight, f"from {link.peer}: {error}")
         self.pump()
 
+    def _give_oversized_a_turn(self) -> None:
+        """New frames stay out until those that need all the memory have had it, one by one."""
+        if self._waiting or self._flights or self._listener.is_receiving:
+            return
+        if not self._oversized:
+            self._listener.paused = False
+        elif not self._listener.unsent_bytes:
+            self._waiting.append(self._oversized.popleft())
+
     def _place(self, job: Job) -> bool:
         """Start a job or answer it with an error. False if it has to wait."""
         if job.abandoned:
+            job.drop()
             return True
         if reason := self._reason_to_fail(job):
             self._fail(job, reason)
             return True
+        if not self._listener.has_room_for_results():
+            return False
         candidates = self.router.home_lanes() if job.failure else self.router.open_lanes()
         lane = lanes.choose(candidates, self._home_backlog)
         if lane:
@@ -121,11 +168,6 @@ class Dispatcher:
             return NO_ROUTE
         if job.failure and self.router.home_obstacle():
             return job.failure
-        try:
-            if not pictures.is_picture(job.inputs):
-                self._model.graph.check_inputs(job.inputs)
-        except PlacerdError as error:
-            return reason_for(error)
         return None
 
     def _launch(self, job: Job, lane: Lane) -> None:
@@ -139,6 +181,8 @@ class Dispatcher:
         if lane.home_span:
             self._home_backlog += 1
             runner, step = self._context.compute, self._model.reserve(lane.stages[0])
+        elif PICTURES_2 not in self._context.links.dialled[lane.peers[0]].features:
+            step = self._model.prepare_for_old_peer
         runner.run(partial(self._do_home_part, flight, step), partial(self._go_on, flight))
 
     def _do_home_part(self, flight: _Flight, step: Step | None) -> FrameTensors | Packed:
@@ -146,12 +190,19 @@ class Dispatcher:
         flight.wait_s = time.monotonic() - flight.started_s
         frame, stages = FrameTensors(flight.job.inputs, FrameTimings()), flight.lane.stages
         if step:
-            frame, stages = step(frame), stages[1:]
+            frame = step(frame)
+        if flight.lane.home_span:
+            stages = stages[1:]
         if not stages:
             return frame
         sender, stage = self._context.settings.node, stages[0]
         return frame_tensors.pack(
-            frame, sender=sender, receiver=stage.node, split=stage.start, codec=stage.codec
+            frame,
+            self._context.memory,
+            sender=sender,
+            receiver=stage.node,
+            split=stage.start,
+            codec=stage.codec,
         )
 
     def _go_on(self, flight: _Flight, outcome: FrameTensors | Packed | Exception) -> None:
@@ -164,12 +215,20 @@ class Dispatcher:
                 self._send(flight, outcome)
             elif isinstance(outcome, FrameTensors):
                 self._deliver(flight, outcome)
+            elif isinstance(outcome, NoRoomError) and self._may_fit_alone(flight.job, outcome):
+                self._land(flight)
+                flight.job.runs_alone = self._listener.paused = True
+                self._oversized.append(flight.job)
             elif flight.lane.peers:
                 self._retry_at_home(flight, reason_for(outcome))
             else:
                 self._land(flight)
                 self._fail(flight.job, reason_for(outcome))
         self.pump()
+
+    def _may_fit_alone(self, job: Job, error: NoRoomError) -> bool:
+        others_bytes = error.held_bytes - job.held_bytes + self._listener.unsent_bytes
+        return not job.runs_alone and error.missing_bytes <= others_bytes
 
     def _send(self, flight: _Flight, packed: Packed) -> None:
         lane = flight.lane
@@ -201,7 +260,7 @@ class Dispatcher:
         self._on_delivered(flight.job, outputs.timings)
 
     def _fail(self, job: Job, reason: str) -> None:
-        self._context.tally.failed_frames += 1
+        self._context.tally.note_failed(reason)
         job.fail(reason)
 
     def _retry_at_home(self, flight: _Flight, reason: str) -> None:
@@ -217,7 +276,8 @@ class Dispatcher:
             return False
         if lane.retired_s is not None:
             return over(lane.retired_s, RETIRED_PATIENCE)
-        return over(lane.progress_s, STUCK_PATIENCE)
+        # A peer gets the time to end a run itself.
+        return over(lane.progress_s + (self._context.settings.max_run_s or 0.0), STUCK_PATIENCE)
 
     def _recall(self, affected: Callable[[Lane], bool], *, rest: bool = False) -> None:
         # The newest first, because each goes to the front of the queue.

@@ -26,13 +26,14 @@ from placerd.pipeline.protocol.link_messages import (
     WorkResult,
 )
 from placerd.pipeline.protocol.messages import ModelRefused, ModelStatus, Profiled
-from placerd.pipeline.protocol.wire_arrays import DESCRIPTION
+from placerd.pipeline.protocol.wire_arrays import DESCRIPTION, Layout
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.runtime.model_transfer import Uploads
 from placerd.pipeline.worker.callers import ClientListener, Job
 from placerd.pipeline.worker.dispatch import Dispatcher
 from placerd.pipeline.worker.reprofile import Reprofiler
+from placerd.pipeline.worker.screen import FrameScreen
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,9 @@ class HeadWorker:
     """Until the model is loaded and timed, frames wait."""
 
     def __init__(self, context: WorkerContext) -> None:
-        self.listener = ClientListener(self._on_job, self._on_describe)
+        self.listener = ClientListener(
+            context, on_job=self._on_job, on_describe=self._on_describe, on_room=self._pump
+        )
         self._context = context
         self._waiting: deque[Job] = deque()
         self._describing: deque[Job] = deque()
@@ -57,6 +60,8 @@ class HeadWorker:
         self._uploads: Uploads | None = None
         self._offered: WeakSet[PeerLink] = WeakSet()
         self._links_seen: dict[tuple[str, str], tuple[float, Link]] = {}
+        if self._refusal:
+            self.listener.open(self._refuse)
 
     @property
     def status(self) -> ModelStatus | None:
@@ -65,7 +70,12 @@ class HeadWorker:
     @property
     def queue_depths(self) -> dict[str, int]:
         under_way = self._dispatcher.frames_under_way if self._dispatcher else 0
-        return {"waiting": len(self._waiting), "under_way": under_way}
+        return {"waiting": len(self._waiting) + len(self.listener.queue), "under_way": under_way}
+
+    @property
+    def delay(self) -> str | None:
+        """Why frames are waiting, if any are."""
+        return self._reason_for_delay() if self._waiting or self.listener.queue else None
 
     @property
     def peers_links(self) -> list[Link]:
@@ -80,7 +90,7 @@ class HeadWorker:
         except (PlacerdError, OSError, MemoryError) as error:
             self._refusal = reason_for(error)
             self._context.emit(ModelRefused(self._refusal))
-        self._pump()
+            self.listener.open(self._refuse)
         self._describe_soon()
 
     def follow_orders(self) -> None:
@@ -94,17 +104,23 @@ class HeadWorker:
         for jobs in (self._waiting, self._describing):
             for job in [job for job in jobs if job.abandoned]:
                 jobs.remove(job)
+                job.drop()
+        self.listener.tick(now_s)
         if self._dispatcher:
             self._dispatcher.tick(now_s)
-        if self._waiting or (self._describing and not self._model):
+        if self._waiting or self.listener.queue or (self._describing and not self._model):
             reason = self._reason_for_delay()
-            for caller in {job.caller for job in (*self._waiting, *self._describing)}:
+            callers = {job.caller for job in (*self._waiting, *self._describing)}
+            for caller in callers.union(self.listener.queue):
                 caller.explain_delay(reason)
 
     def on_link_changed(self, link: PeerLink) -> None:
         self._make_offer(link)
         if self._dispatcher:
             self._dispatcher.on_link_changed(link)
+
+    def admits_result(self, link: PeerLink, result: WorkResult, body_bytes: int) -> bool:
+        return bool(self._dispatcher and self._dispatcher.admits_result(link, result, body_bytes))
 
     def on_payload(
         self,
@@ -124,6 +140,7 @@ class HeadWorker:
         context, settings = self._context, self._context.settings
         model_id = await context.load(lambda: context.store.add(path, loaded_id=settings.model_id))
         graph = await context.load(lambda: context.store.open(model_id, settings.input_shapes))
+        context.check_timeable(model_id)
         profile = await context.load(
             lambda: profiler.profile_model(
                 graph,
@@ -131,21 +148,34 @@ class HeadWorker:
                 providers=settings.providers,
                 cache_dir=Path(settings.state_dir) / "profiles",
                 clock_ratio=context.orders.clock_ratio,
+                watch=context.watch,
             )
         )
+        screen = await context.load(lambda: FrameScreen(context, graph))
         size_bytes = len(graph.package.file.content)
         context.emit(Profiled(profile))
         preprocessing = preprocessing_for(graph, settings.task)
         self._offer = ModelOffer(model_id, size_bytes, graph.input_shapes, preprocessing)
         self._uploads = Uploads(graph.package.file, on_damaged=_restart_to_store_again)
         self._model = LoadedModel(
-            graph, preprocessing, context, on_change=self._pump, on_damaged=_restart_to_store_again
+            graph,
+            preprocessing,
+            context,
+            usual_s=profile.time_ms(0, profile.block_count) / 1000,
+            on_change=self._pump,
+            on_damaged=_restart_to_store_again,
         )
-        self._reprofiler = Reprofiler(context, graph, profile, preprocessing)
+        self._reprofiler = Reprofiler(context, self._model, profile, preprocessing)
         self._dispatcher = Dispatcher(
-            context, self._model, profile, waiting=self._waiting, on_delivered=self._on_delivered
+            context,
+            self._model,
+            profile,
+            listener=self.listener,
+            waiting=self._waiting,
+            on_delivered=self._on_delivered,
         )
         self.follow_orders()
+        self.listener.open(screen)
         context.report_soon()
 
     def _make_offer(self, link: PeerLink) -> None:
@@ -190,18 +220,20 @@ class HeadWorker:
     def _pump(self) -> None:
         if self._dispatcher:
             self._dispatcher.pump()
-        while self._refusal and self._waiting:
-            self._context.tally.failed_frames += 1
-            self._waiting.popleft().fail(self._refusal)
+
+    def _refuse(self, _layout: Layout) -> int:
+        raise PlacerdError(self._refusal)
 
     def _reason_for_delay(self) -> str:
         if not self._dispatcher:
             return "the model is still being loaded and timed"
         if self._context.orders.hold:
             return "a node is making room in its memory for the next plan"
+        if not self.listener.has_room_for_results():
+            return "clients are not taking their results"
         router = self._dispatcher.router
         if router.open_lanes():
-            return "every route is full"
+            return "every route is full" if self._waiting else "earlier frames fill the memory"
         return router.home_obstacle() or "the model's session is still being built"
 
 

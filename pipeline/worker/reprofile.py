@@ -9,13 +9,16 @@ from collections import deque
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Codec
 from placerd.core.profile import ModelProfile
-from placerd.pipeline.model.graph import ModelGraph
+from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol import codecs, wire
 from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.messages import Profiled
 from placerd.pipeline.runtime.context import WorkerContext
+from placerd.pipeline.runtime.frame_tensors import CODEC_COPIES
+from placerd.pipeline.runtime.loaded_model import LoadedModel
+from placerd.pipeline.runtime.memory_budget import NoRoomError
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +35,14 @@ class Reprofiler:
     def __init__(
         self,
         context: WorkerContext,
-        graph: ModelGraph,
+        model: LoadedModel,
         profile: ModelProfile,
         preprocessing: Preprocessing,
     ) -> None:
         self._preprocessing = preprocessing
         self._context = context
-        self._graph = graph
+        self._model = model
+        self._graph = model.graph
         self._profile = profile
         self._sizes: deque[int] = deque(maxlen=RECENT_FRAMES)
         self._due_s = 0.0
@@ -59,6 +63,8 @@ class Reprofiler:
                 rest_s = REST_AFTER_MEASURING_S
                 self._profile = await self._context.load(lambda: self._measure(frame))
                 self._context.emit(Profiled(self._profile))
+        except NoRoomError:
+            log.debug("too little memory to measure the model with a real frame")
         except (PlacerdError, MemoryError) as error:
             log.warning("cannot measure the model with a real frame: %s", error)
         self._check, self._due_s = None, time.monotonic() + rest_s
@@ -69,15 +75,27 @@ class Reprofiler:
             wire.size_of(codecs.encode(frame, codec)) / costs[codec].wire_bytes
             for codec in _TELLING_CODECS
         )
-        return any(max(ratio, 1 / ratio) > TOLERATED_RATIO for ratio in ratios)
+        frame_bytes = sum(array.nbytes for array in frame.values())
+        with self._context.memory.working(CODEC_COPIES * frame_bytes):
+            return any(max(ratio, 1 / ratio) > TOLERATED_RATIO for ratio in ratios)
 
     def _measure(self, frame: Tensors) -> ModelProfile:
-        settings = self._context.settings
-        return profiler.remeasure_transfers(
-            self._profile,
-            self._graph,
-            frame,
-            preprocessing=self._preprocessing,
-            threads=settings.threads,
-            providers=settings.providers,
-        )
+        settings, graph = self._context.settings, self._graph
+        with self._context.memory.working(self._measuring_bytes(frame)):
+            return profiler.remeasure_transfers(
+                self._profile,
+                graph,
+                frame,
+                preprocessing=self._preprocessing,
+                threads=settings.threads,
+                providers=settings.providers,
+            )
+
+    def _measuring_bytes(self, frame: Tensors) -> int:
+        """One block's session is built at a time, and its results are put through every codec."""
+        shapes = {name: array.shape for name, array in frame.items()}
+        whole = RunSize(self._graph, (0, self._graph.block_count))
+        tensor_bytes = whole.extra_bytes(shapes, ample_bytes=0)
+        tensor_bytes += sum(array.nbytes for array in frame.values())
+        block_bytes = max(estimate.memory_bytes for estimate in self._graph.estimates)
+        return self._model.decoding_bytes(frame) + (1 + CODEC_COPIES) * tensor_bytes + block_bytes

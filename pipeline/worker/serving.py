@@ -21,19 +21,18 @@ from placerd.pipeline.protocol.link_messages import (
     WorkResult,
 )
 from placerd.pipeline.protocol.messages import ModelStatus, Timing
-from placerd.pipeline.protocol.wire import MAX_BODY_BYTES
 from placerd.pipeline.runtime import frame_tensors
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import Packed
 from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
+from placerd.pipeline.runtime.memory_budget import MemoryBudget, NoRoomError
 from placerd.pipeline.runtime.model_transfer import Download
 from placerd.support.backoff import delays_s
 
 log = logging.getLogger(__name__)
 
-# A head's windows keep it far below these.
+# A head's windows keep it far below this.
 MAX_QUEUED_FRAMES = 64
-MAX_QUEUED_BYTES = 2 * MAX_BODY_BYTES
 # Each try may have the whole model sent again.
 FIRST_LOAD_RETRY_S = 10.0
 MAX_LOAD_RETRY_S = 600.0
@@ -43,7 +42,6 @@ class PeerService:
     def __init__(self, context: WorkerContext) -> None:
         self.queued_frames = 0
         self._context = context
-        self._queued_bytes = 0
         self._offers: WeakKeyDictionary[PeerLink, ModelOffer] = WeakKeyDictionary()
         self._offer: ModelOffer | None = None
         self._loading: asyncio.Task[None] | None = None
@@ -91,20 +89,42 @@ class PeerService:
         if self._download and link is self.head_link:
             self._download.take(chunk, body)
 
+    def admits_work(self, link: PeerLink, work: Work, body_bytes: int) -> bool:
+        """Whether to receive a frame's body. If not, its head has been told why."""
+        try:
+            reason = self._reason_to_refuse(link, work) or self._lack_of_room(work, body_bytes)
+        except NoRoomError as error:
+            self._fail(work, error)
+            return False
+        if reason:
+            self._refuse(work, reason)
+        return not reason
+
     def on_work(self, link: PeerLink, work: Work, body: memoryview) -> None:
-        if reason := self._reason_to_refuse(link, work, len(body)):
-            if head := self._context.links.accepted.get(work.head):
-                head.send(Refused(work.ticket, reason))
+        # Orders may have changed while the body arrived.
+        if reason := self._reason_to_refuse(link, work):
+            self._refuse(work, reason)
             return
         model, head = self._model, self.head_link
         assert model
         assert head
         self.queued_frames += 1
-        self._queued_bytes += len(body)
-        compute = partial(_compute, model.reserve(work.stages[work.position]), head, work, body)
+        memory = self._context.memory
+        memory.held_bytes += len(body)
+        step = model.reserve(work.stages[work.position])
+        compute = partial(_compute, step, memory, head, work, body)
         self._context.compute.run(compute, partial(self._pass_on, head, work, len(body)))
 
-    def _reason_to_refuse(self, link: PeerLink, work: Work, size_bytes: int) -> str | None:
+    def _refuse(self, work: Work, reason: str) -> None:
+        if head := self._context.links.accepted.get(work.head):
+            head.send(Refused(work.ticket, reason))
+
+    def _fail(self, work: Work, error: Exception) -> None:
+        self._context.tally.note_failed(reason_for(error), served=True)
+        if head := self._context.links.accepted.get(work.head):
+            head.send(Failed(work.ticket, reason_for(error)))
+
+    def _reason_to_refuse(self, link: PeerLink, work: Work) -> str | None:
         orders, node = self._context.orders, self._context.settings.node
         service = orders.service
         if not service or service.head != work.head or not self.head_link:
@@ -118,8 +138,17 @@ class PeerService:
             return f"{node} has not loaded the model"
         if not self._model.is_ready(work.stages[work.position].span):
             return f"{node} has not built its stage"
-        full = self._queued_bytes + size_bytes > MAX_QUEUED_BYTES
-        if full or self.queued_frames + self.head_link.unsent_messages >= MAX_QUEUED_FRAMES:
+        return None
+
+    def _lack_of_room(self, work: Work, body_bytes: int) -> str | None:
+        """Why the frame does not fit just now. Raises NoRoomError if it never will."""
+        links, memory, node = self._context.links, self._context.memory, self._context.settings.node
+        head = links.accepted[work.head]
+        unsent_bytes = sum(link.unsent_bytes for link in (head, *links.dialled.values()))
+        if memory.is_over_limit(unsent_bytes):
+            return f"{node} has too many results waiting"
+        is_full = self.queued_frames + head.unsent_messages >= MAX_QUEUED_FRAMES
+        if is_full or not memory.admits(body_bytes):
             return f"{node} has too many frames waiting"
         return None
 
@@ -127,10 +156,12 @@ class PeerService:
         self, head: PeerLink, work: Work, size_bytes: int, outcome: Packed | Exception
     ) -> None:
         self.queued_frames -= 1
-        self._queued_bytes -= size_bytes
+        self._context.memory.held_bytes -= size_bytes
         if isinstance(outcome, Exception):
-            head.send(Failed(work.ticket, reason_for(outcome)))
+            if head.is_open:
+                self._fail(work, outcome)
             return
+        self._context.tally.served_frames += 1
         self._context.tally.note_computed(outcome.timings)
         position = work.position + 1
         if position == len(work.stages):
@@ -178,14 +209,20 @@ class PeerService:
             await self._download.into(context.store)
             self._download = None
         graph = await context.load(lambda: context.store.open(offer.model_id, offer.input_shapes))
+        context.check_timeable(offer.model_id)
         span, time_ms = await context.load(
             lambda: profiler.time_sample(
-                graph, threads=settings.threads, providers=settings.providers
+                graph, threads=settings.threads, providers=settings.providers, watch=context.watch
             )
         )
         self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=context.orders.clock_ratio)
+        work = [estimate.work for estimate in graph.estimates]
         self._model = LoadedModel(
-            graph, offer.preprocessing, context, on_damaged=lambda: self._switch_to(self._offer)
+            graph,
+            offer.preprocessing,
+            context,
+            usual_s=time_ms / 1000 * sum(work) / sum(work[slice(*span)]),
+            on_damaged=lambda: self._switch_to(self._offer),
         )
         self.follow_orders()
 
@@ -194,12 +231,16 @@ class PeerService:
             link.send(want)
 
 
-def _compute(step: Step, head: PeerLink, work: Work, body: memoryview) -> Packed:
+def _compute(
+    step: Step, memory: MemoryBudget, head: PeerLink, work: Work, body: memoryview
+) -> Packed:
     if not head.is_open:
         raise PlacerdError("the head has gone")
     stage, *later = work.stages[work.position :]
-    outputs = step(frame_tensors.unpack(body, work.trail))
+    with memory.working(frame_tensors.unpacking_bytes(body, stage.codec)):
+        inputs = frame_tensors.unpack(body, work.trail)
+    outputs = step(inputs)
     receiver, codec = (later[0].node, later[0].codec) if later else (work.head, "raw")
     return frame_tensors.pack(
-        outputs, sender=stage.node, receiver=receiver, split=stage.end, codec=codec
+        outputs, memory, sender=stage.node, receiver=receiver, split=stage.end, codec=codec
     )

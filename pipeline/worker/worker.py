@@ -13,10 +13,11 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from placerd.core.observation import Link
+from placerd.pipeline.engines.run_watch import Run, RunEndedError
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.link.peer_links import PeerLinks
-from placerd.pipeline.protocol.link_messages import Chunk, ModelOffer, Payload, Work
-from placerd.pipeline.protocol.messages import Orders, WorkerSettings
+from placerd.pipeline.protocol.link_messages import Chunk, ModelOffer, Payload, Work, WorkResult
+from placerd.pipeline.protocol.messages import Orders, RunStuck, WorkerSettings
 from placerd.pipeline.runtime.context import WorkerContext
 from placerd.pipeline.worker.head import HeadWorker
 from placerd.pipeline.worker.serving import PeerService
@@ -25,6 +26,8 @@ from placerd.support.child import Channel, connect_to_parent
 log = logging.getLogger(__name__)
 
 TICK_S = 0.25
+# For a stuck frame's error to leave, before the worker exits.
+LAST_WORDS_S = 0.5
 
 
 class Worker:
@@ -34,7 +37,10 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._report_due = asyncio.Event()
         self._peer_links = PeerLinks(
-            settings, on_change=self._on_link_changed, on_payload=self._on_payload
+            settings,
+            on_change=self._on_link_changed,
+            on_payload=self._on_payload,
+            admits=self._admits,
         )
         self._context = WorkerContext(
             settings, self._peer_links, emit=channel.send, report_soon=self._report_due.set
@@ -73,6 +79,11 @@ class Worker:
             self._service.on_link_changed(link)
             self._report_due.set()
 
+    def _admits(self, link: PeerLink, frame: Work | WorkResult, body_bytes: int) -> bool:
+        if isinstance(frame, Work):
+            return self._service.admits_work(link, frame, body_bytes)
+        return link.dialled and self._head.admits_result(link, frame, body_bytes)
+
     def _on_payload(self, link: PeerLink, payload: Payload, body: memoryview) -> None:
         match payload:
             case Work():
@@ -91,6 +102,20 @@ class Worker:
             now_s = time.monotonic()
             self._peer_links.tick(now_s, stall_s=now_s - due_s if now_s - due_s > TICK_S else 0.0)
             self._head.tick(now_s)
+            self._context.memory.tick(now_s)
+            if stuck := self._context.watch.tick(now_s):
+                await self._exit_to_end(stuck)
+
+    async def _exit_to_end(self, run: Run) -> NoReturn:
+        """No thread can be killed. The run's frame fails; clients send the others again."""
+        assert run.reason
+        log.error("restarting the worker, because a run will not end: %s", run.reason)
+        self._channel.send(RunStuck(run.reason, None if run.is_frame else run.model_id))
+        for runner in (self._context.compute, self._context.coder):
+            runner.give_up(run.thread_id, RunEndedError(run.reason))
+        self._report_due.set()
+        await asyncio.sleep(LAST_WORDS_S)
+        os._exit(1)
 
     async def _report(self) -> None:
         while True:
@@ -101,6 +126,7 @@ class Worker:
             head_link = self._service.head_link
             report = replace(
                 self._context.tally.take(),
+                delay=self._head.delay,
                 own=self._head.status,
                 served=self._service.status,
                 head_silent_s=head_link.silent_s if head_link else None,

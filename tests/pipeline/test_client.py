@@ -1,3 +1,4 @@
+import contextlib
 import io
 import itertools
 import json
@@ -18,6 +19,7 @@ from placerd.pipeline.protocol import wire
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.messages import ModelRefused
 from placerd.pipeline.worker.callers import MAX_CALLERS
+from tests.support.hostile import RawClient
 from tests.support.load import Load
 from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
 from tests.support.waiting import wait_for
@@ -239,18 +241,36 @@ def test_a_client_of_another_version_is_told_so(node):
         assert b"protocol version 2" in wire.Inbox().read(connection).header
 
 
-def test_one_caller_too_many_is_turned_away(node, expected):
-    node.settle()
-    others = [socket.socket(socket.AF_UNIX) for _ in range(MAX_CALLERS)]
-    try:
-        for other in others:
-            other.connect(node.socket_path)
+def test_a_client_that_is_dropped_hangs_up(node):
+    before = set(threading.enumerate())
+    for _ in range(MAX_CALLERS + 2):
+        node.client().infer(FRAMES[0])
+    wait_for(lambda: set(threading.enumerate()) <= before)
+
+
+def test_idle_connections_give_way_and_their_clients_come_back(node, expected):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(node.client()) for _ in range(MAX_CALLERS + 10)]
+        since = node.settle()
+        for client in clients:
+            assert_same_outputs(client.infer(FRAMES[0]), expected[0])
+        node.settle()
+    assert not any(report.refused_clients for report in node.reports(since))
+
+
+def test_a_client_is_turned_away_only_while_every_connection_is_busy(node, expected):
+    node.order(hold=True)
+    since = node.settle()
+    with contextlib.ExitStack() as stack:
+        stack.callback(node.order, hold=False)
+        for _ in range(MAX_CALLERS):
+            stack.enter_context(RawClient(node.socket_path)).submit(FRAMES[0])
+        wait_for(lambda: node.report.queue_depths["waiting"] == MAX_CALLERS)
+        assert "making room" in node.report.delay
         with node.client() as client, pytest.raises(UnavailableError, match="128 connections"):
             client.infer(FRAMES[0])
-    finally:
-        for other in others:
-            other.close()
     node.settle()
+    assert sum(report.refused_clients for report in node.reports(since)) == 1
     with node.client() as client:
         assert_same_outputs(client.infer(FRAMES[0]), expected[0])
 

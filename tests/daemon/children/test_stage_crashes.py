@@ -1,66 +1,88 @@
-import pytest
+from placerd.daemon.children.stage_crashes import BAN_S, STRIKE_LIFE_S, STRIKES, StageCrashes
+from placerd.pipeline.protocol.messages import Survived, Trying
 
-from placerd.daemon.children.stage_crashes import (
-    BAN_S,
-    PROBATION_S,
-    STRIKE_LIFE_S,
-    STRIKES,
-    StageCrashes,
-)
-from placerd.pipeline.protocol.messages import ModelStatus, Trying, WorkerReport
-
-STAGE, OTHER = Trying("model", (2, 5)), Trying("model", (0, 5))
-BANNED = {"model": (STAGE.span,)}
-LATER_S = PROBATION_S + 1
+SPAN = (2, 5)
+BUILD = Trying("model", SPAN)
+STRUCK = {"model": (SPAN,)}
 
 
-def report(ready, *, computed=0, queued=0):
-    served = ModelStatus(model_id="model", ready_spans=(ready.span,))
-    return WorkerReport(served=served, stage_frames=computed, queue_depths={"serving": queued})
+def first_frame(crc, span=SPAN):
+    return Trying("model", span, crc)
 
 
-def test_a_stage_that_keeps_killing_the_worker_is_banned_for_a_while():
+def live_and_die(crashes, *, survived=(), unfinished=(), now_s=0, **options):
+    for trial in survived:
+        crashes.note_trying(trial)
+        crashes.note_survived(Survived(trial))
+    for trial in unfinished:
+        crashes.note_trying(trial)
+    crashes.note_death(now_s, **options)
+
+
+def test_a_stage_whose_build_keeps_killing_the_worker_is_suspected_and_then_banned_for_a_while():
     crashes = StageCrashes()
+    assert not crashes.suspects(0)
     for _ in range(STRIKES):
         assert not crashes.banned(0)
-        crashes.note_trying(STAGE, 0)
-        crashes.note_death(0)
-    assert crashes.banned(1) == BANNED
+        live_and_die(crashes, unfinished=[BUILD])
+        assert crashes.suspects(0) == STRUCK
+    assert crashes.banned(1) == STRUCK
     assert not crashes.banned(BAN_S + 1)
 
 
-@pytest.mark.parametrize(
-    ("last_report", "banned"),
-    [
-        pytest.param(report(STAGE, computed=5, queued=1), {}, id="it has worked"),
-        pytest.param(report(STAGE), {}, id="it is built and idle"),
-        pytest.param(report(STAGE, queued=1), BANNED, id="its first frame is under way"),
-        pytest.param(report(OTHER, computed=5), BANNED, id="it is being built as another works"),
-    ],
-)
-def test_a_late_death_is_blamed_only_on_a_stage_that_is_still_on_trial(last_report, banned):
+def test_a_stage_that_dies_of_every_frame_is_banned():
     crashes = StageCrashes()
-    for now_s in range(0, 100, 10):
-        crashes.note_trying(STAGE, now_s)
-        crashes.note_report(last_report, now_s + LATER_S)
-        crashes.note_death(now_s + 5)
-    assert crashes.banned(100) == banned
+    for crc in range(STRIKES):
+        live_and_die(crashes, survived=[BUILD], unfinished=[first_frame(crc)])
+    assert crashes.banned(1) == STRUCK
+
+
+def test_one_frame_bans_nothing_however_often_it_is_sent():
+    crashes = StageCrashes()
+    for _ in range(10 * STRIKES):
+        live_and_die(crashes, survived=[BUILD], unfinished=[first_frame(7)])
+    assert not crashes.banned(1)
+
+
+def test_a_stage_that_has_run_a_frame_is_not_blamed_for_others():
+    crashes = StageCrashes()
+    live_and_die(crashes, survived=[BUILD, first_frame(0)])
+    for crc in range(1, 10 * STRIKES):
+        live_and_die(crashes, survived=[BUILD], unfinished=[first_frame(crc)])
+    assert not crashes.suspects(1)
+
+
+def test_a_frame_that_failed_proves_nothing():
+    crashes = StageCrashes()
+    crashes.note_survived(Survived(first_frame(9), succeeded=False))
+    live_and_die(crashes, unfinished=[first_frame(0)])
+    assert crashes.suspects(1) == STRUCK
+
+
+def test_a_build_that_succeeds_is_cleared_of_the_deaths_beside_it():
+    crashes = StageCrashes()
+    for _ in range(STRIKES):
+        live_and_die(crashes, unfinished=[BUILD])
+        live_and_die(crashes, survived=[BUILD])
+        assert not crashes.suspects(1)
 
 
 def test_a_build_is_blamed_rather_than_a_first_frame_beside_it():
     crashes = StageCrashes()
-    for _ in range(STRIKES):
-        crashes.note_report(report(OTHER), 0)
-        crashes.note_trying(STAGE, 0)
-        crashes.note_trying(OTHER, 0)
-        crashes.note_death(0)
-    assert crashes.banned(1) == BANNED
+    for crc in range(STRIKES):
+        live_and_die(crashes, unfinished=[BUILD, first_frame(crc, (0, 5))])
+    assert crashes.banned(1) == STRUCK
+
+
+def test_an_exit_that_the_worker_explained_is_no_strike():
+    crashes = StageCrashes()
+    live_and_die(crashes, unfinished=[BUILD], explained=True)
+    assert not crashes.suspects(1)
 
 
 def test_deaths_far_apart_do_not_add_up():
     crashes = StageCrashes()
     for number in range(2 * STRIKES):
         now_s = number * (STRIKE_LIFE_S + 1)
-        crashes.note_trying(STAGE, now_s)
-        crashes.note_death(now_s)
+        live_and_die(crashes, unfinished=[BUILD], now_s=now_s)
         assert not crashes.banned(now_s)

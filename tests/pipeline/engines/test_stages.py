@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from placerd.pipeline.engines import stages
+from placerd.pipeline.engines.memory import RESERVE_BYTES
 from placerd.pipeline.engines.stages import StageCache, StageSession
 from placerd.pipeline.model.errors import ModelError
 from tests.support import models
@@ -46,6 +47,19 @@ def test_spare_stages_make_way_when_memory_is_short(graph, monkeypatch):
     cache.get((0, 3))
     assert cache.ready_spans == ((0, 1), (0, 3))
     assert dropped.run(random_frame())
+
+
+def test_spare_stages_go_when_something_else_takes_the_memory(graph, monkeypatch):
+    cache = StageCache(graph, spare_bytes=1 << 30)
+    cache.keep([(0, 1)])
+    for span in [(0, 1), (1, 2), (2, 3)]:
+        cache.get(span)
+    left_bytes = RESERVE_BYTES + graph.memory_bytes((2, 3))
+    monkeypatch.setattr(stages, "available_bytes", lambda: left_bytes)
+    cache.trim()
+    assert cache.ready_spans == ((0, 1), (2, 3))
+    cache.trim(wanted_bytes=1)
+    assert cache.ready_spans == ((0, 1),)
 
 
 def test_a_missing_provider_is_reported_once_and_the_cpu_takes_over(graph, caplog):

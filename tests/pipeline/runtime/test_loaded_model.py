@@ -1,15 +1,19 @@
 import asyncio
+import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from placerd.core.plan import Route, Stage
 from placerd.pipeline.engines import stages
+from placerd.pipeline.engines.memory import RESERVE_BYTES
 from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.profiling.profiler import profile_model
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.link_messages import FrameTimings
 from placerd.pipeline.protocol.messages import Orders, WorkerSettings
+from placerd.pipeline.protocol.wire_arrays import PICTURE
 from placerd.pipeline.runtime import loaded_model
 from placerd.pipeline.runtime.context import WorkerContext
 from placerd.pipeline.runtime.frame_tensors import FrameTensors
@@ -41,7 +45,7 @@ def test_an_old_stage_gives_way_to_a_new_one_only_if_memory_is_short(
 ):
     async def scenario():
         made = make_engine(tmp_path, lambda _graph: Orders())
-        total_bytes = stages_that_fit * made.graph.memory_bytes(WHOLE)
+        total_bytes = RESERVE_BYTES + stages_that_fit * made.graph.memory_bytes(WHOLE)
         for module in (loaded_model, stages):
             monkeypatch.setattr(
                 module, "available_bytes", lambda: total_bytes - made.status.session_bytes
@@ -88,5 +92,34 @@ def test_a_banned_stage_is_not_built_and_an_impossible_one_is_reported(tmp_path)
         assert await ready_after_wanting(made, OLD, (2, 99), NEW) == {NEW}
         assert made.status.failed_spans == ((2, 99),)
         assert "killing the worker" in made.obstacle(OLD)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("is_suspect", [True, False])
+def test_a_stage_that_may_have_killed_a_worker_is_built_while_no_frame_runs(tmp_path, is_suspect):
+    async def scenario():
+        made = make_engine(
+            tmp_path, lambda graph: Orders(suspects={graph.model_id: (NEW,) * is_suspect})
+        )
+        frame_ends = threading.Event()
+        made._context.compute.run(frame_ends.wait, lambda _: None)
+        made.want([NEW])
+        await asyncio.sleep(0)
+        await made._context.load(lambda: None)  # Behind the build, if that has begun.
+        assert made.is_ready(NEW) != is_suspect
+        frame_ends.set()
+        assert await ready_after_wanting(made, NEW) == {NEW}
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("antialias", "sent"), [(True, PICTURE), (False, "input")])
+def test_a_setting_that_an_old_peer_ignores_is_applied_before_sending(tmp_path, antialias, sent):
+    async def scenario():
+        plain = make_engine(tmp_path, lambda _graph: Orders())
+        made = LoadedModel(plain.graph, Preprocessing(antialias=antialias), plain._context)
+        frame = FrameTensors({PICTURE: np.zeros((48, 64, 3), np.uint8)}, FrameTimings())
+        assert made.prepare_for_old_peer(frame).tensors.keys() == {sent}
 
     asyncio.run(scenario())
