@@ -43,6 +43,7 @@ source:                       # feeds the model with no code; results go to the 
   max_fps: null
   loop: false                 # start a folder or a video again at its end
   watch: false                # a folder: also read files that arrive later
+  max_task_s: 30              # the task is ended if it takes longer than this for one frame
   camera_format: null         # V4L2, such as mjpeg
   camera_size: null           # V4L2, such as 1280x720
   first_frame_timeout_s: 30   # how long a camera may take to start

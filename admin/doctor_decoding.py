@@ -13,7 +13,8 @@ from PIL import Image
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.model.pictures import open_picture
-from placerd.pipeline.source.frames import SourceFrame, picture_frames
+from placerd.pipeline.source.folder import picture_frames
+from placerd.pipeline.source.frames import SourceFrame
 
 # sample.mp4 is H.264, with one frame of each of these colours at this size.
 COLOURS = ((200, 30, 30), (30, 200, 30), (30, 30, 200))

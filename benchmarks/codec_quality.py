@@ -19,7 +19,7 @@ from placerd.pipeline.model.pictures import PICTURE, preprocess
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.protocol import codecs
 from placerd.pipeline.protocol.description import Preprocessing
-from placerd.pipeline.source.frames import is_picture_file
+from placerd.pipeline.source.folder import is_picture_file
 from tests.support import resnet
 
 SAMPLES = (

@@ -107,9 +107,10 @@ class _Service:
         if self._broker:
             self._take_commands(self._broker)
             stack.enter_context(self._broker)
-        for handle in (self._node.worker, self._node.source):
-            if handle:
-                self._run(handle.child)
+        if self._node.worker:
+            self._run(self._node.worker.child)
+        if self._node.source:
+            self._run(self._node.source)
         if cluster := self._node.cluster:
             stack.callback(lambda: cluster.leave(time.monotonic()))
         stack.callback(self.commands.close)
@@ -131,7 +132,7 @@ class _Service:
             self._guard.sleeper.period_s = _guard_period_s(config)
         self._agent.period_s = _agent_period_s(config)
 
-    def _run(self, part: Periodic | Child) -> None:
+    def _run(self, part: Periodic | Child | SourceHandle) -> None:
         part.start()
         self._stack.callback(part.stop)
 

@@ -102,6 +102,7 @@ class Child:
         self._order: object = None
         self._process: subprocess.Popen[bytes] | None = None
         self._stopping = threading.Event()
+        self._was_healthy = False
         self._thread = threading.Thread(target=self._keep_alive, name=module, daemon=True)
 
     @property
@@ -118,6 +119,10 @@ class Child:
             if order != self._order:
                 self._order = order
                 self._changed.notify_all()
+
+    def note_healthy(self) -> None:
+        """The running process has done useful work, so its successor starts without back-off."""
+        self._was_healthy = True
 
     def kill(self) -> None:
         """End the running process, which is then restarted."""
@@ -145,7 +150,7 @@ class Child:
     def _keep_alive(self) -> None:
         delays = delays_s(*RESTART_DELAYS_S)
         while not self._stopping.is_set():
-            started_s = time.monotonic()
+            started_s, self._was_healthy = time.monotonic(), False
             try:
                 status = self._run_once()
             except OSError as error:
@@ -153,7 +158,7 @@ class Child:
                 status = 1
             if self._stopping.is_set():
                 return
-            if time.monotonic() - started_s > HEALTHY_AFTER_S:
+            if self._was_healthy or time.monotonic() - started_s > HEALTHY_AFTER_S:
                 delays = delays_s(*RESTART_DELAYS_S)
             delay_s = next(delays)
             log.warning("%s %s; restarting it in %g s", self._module, _ending(status), delay_s)

@@ -86,6 +86,7 @@ class SourceConfig(Section, frozen=True):
     layout: OutputLayout = "auto"
     scores: ScoreKind = "auto"
     watch: bool = False
+    max_task_s: Positive = 30.0
     camera_format: str | None = None
     camera_size: str | None = None
     first_frame_timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 30.0

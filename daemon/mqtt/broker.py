@@ -25,7 +25,7 @@ KEEPALIVE_S = 5
 MAX_RECONNECT_DELAY_S = 4
 # Replies wait for the broker's acknowledgement; paho would queue 65,535.
 MAX_QUEUED_REPLIES = 256
-# News (states, results) is dropped past this, where paho would buffer it without end.
+# News (states, heartbeats) is dropped past this, where paho would buffer it without end.
 MAX_UNSENT_NEWS = 256
 
 
@@ -44,6 +44,9 @@ class Broker:
 
     def __init__(self, config: Config, *, client_id: str) -> None:
         self._config = config.mqtt
+        self._client_id = client_id
+        self._password = None if config.mqtt.username is None else read_mqtt_password(config)
+        self._tls = _tls_context(config) if config.mqtt.tls else None
         self._subscriptions: list[str] = []
         self._retained: dict[str, bytes] = {}
         self._availability_topic: str | None = None
@@ -53,16 +56,11 @@ class Broker:
         self.connected = False
         self._failure: str | None = None
 
-        client = self._client = mqtt.Client(CallbackAPIVersion.VERSION2, client_id=client_id)
+        client = self._client = self._new_client(client_id, reconnect=True)
         client.max_queued_messages_set(MAX_QUEUED_REPLIES)
-        client.reconnect_delay_set(1, MAX_RECONNECT_DELAY_S)
         client.on_connect = self._on_connect
         client.on_connect_fail = self._on_connect_fail
         client.on_disconnect = self._on_disconnect
-        if config.mqtt.username is not None:
-            client.username_pw_set(config.mqtt.username, read_mqtt_password(config))
-        if config.mqtt.tls:
-            client.tls_set_context(_tls_context(config))
 
     def __enter__(self) -> Self:
         self._client.connect_async(self._config.host or "", self._config.port, KEEPALIVE_S)
@@ -137,6 +135,27 @@ class Broker:
 
     def publish_reliably(self, topic: str, payload: bytes) -> None:
         self._client.publish(topic, payload, qos=1)
+
+    def side_client(self, name: str, *, keepalive_s: int) -> mqtt.Client:
+        """A client with the same login, for one more connection. Its `loop_start` connects it.
+
+        It holds no message back, and does not return once that connection is lost.
+        """
+        client = self._new_client(f"{self._client_id}-{name}", reconnect=False)
+        client.max_inflight_messages_set(0)
+        client.connect_async(self._config.host or "", self._config.port, keepalive_s)
+        return client
+
+    def _new_client(self, client_id: str, *, reconnect: bool) -> mqtt.Client:
+        client = mqtt.Client(
+            CallbackAPIVersion.VERSION2, client_id=client_id, reconnect_on_failure=reconnect
+        )
+        client.reconnect_delay_set(1, MAX_RECONNECT_DELAY_S)
+        if self._config.username is not None:
+            client.username_pw_set(self._config.username, self._password)
+        if self._tls:
+            client.tls_set_context(self._tls)
+        return client
 
     def _retain(self, topic: str, payload: bytes) -> mqtt.MQTTMessageInfo:
         sent = self._client.publish(topic, payload, qos=1, retain=True)

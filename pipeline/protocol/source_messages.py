@@ -1,6 +1,6 @@
 """What the control process and the built-in source say to each other."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -33,6 +33,10 @@ class SourceSettings(Struct, frozen=True, kw_only=True):
     def is_live(self) -> bool:
         return is_camera(self.uri) or ("://" in self.uri and not self.uri.startswith("file://"))
 
+    @property
+    def is_watched(self) -> bool:
+        return self.watch and not self.is_live
+
 
 class SourceResult(Struct, frozen=True, kw_only=True, tag="result"):
     """One frame's outcome. Its fields, as JSON, are the payload of the `result` topic."""
@@ -61,6 +65,47 @@ class SourceFailed(Struct, frozen=True, tag=True):
     """The source has no frames to give, and is trying again. The next result ends the trouble."""
 
     error: str
+    fix: str | None = None
 
 
-SourceEvent = SourceResult | SourceDropped | SourceFailed
+StepKind = Literal["start", "open", "list", "read", "model", "task", "idle"]
+
+
+class SourceStep(Struct, frozen=True, tag=True, omit_defaults=True):
+    """What the source is about to do, so that a crash or a hang can be traced to its frame.
+
+    After `start` (loading the task) and `open`, each frame goes through `read`, `model` and `task`.
+    `list` is a look through a folder, and `idle` says that a watched one holds nothing new.
+    Results come in order, each straight after its `task`; other steps overlap with them.
+    """
+
+    kind: StepKind
+    mark: bytes = b""
+    """Names the frame, or a video's packet, in a way that a new process also understands."""
+    alone: bool = False
+    """No other frame is under way."""
+
+
+class SourceForgot(Struct, frozen=True, tag=True):
+    """Files that have left a watched folder, or have been overwritten."""
+
+    marks: bytes
+
+
+class SourceFinished(Struct, frozen=True, tag=True):
+    """Every frame has had its result."""
+
+
+class SourceAlive(Struct, frozen=True, tag=True):
+    """Sent every few seconds, whatever else the source does."""
+
+
+SourceEvent = (
+    SourceResult
+    | SourceDropped
+    | SourceFailed
+    | SourceStep
+    | SourceForgot
+    | SourceFinished
+    | SourceAlive
+)

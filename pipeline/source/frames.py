@@ -1,21 +1,17 @@
-"""Where a source's frames come from: pictures on disk, and the buffer of a live stream."""
+"""A source's frames, whatever they come from, and the rate at which they are taken."""
 
 import contextlib
-import functools
 import math
-import os
 import queue
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.model.errors import InputError
-from placerd.pipeline.model.picture_files import PICTURE_SUFFIXES, upright_size
+from placerd.pipeline.model.picture_files import upright_size
 from placerd.pipeline.protocol.codecs import Array
 
 T = TypeVar("T")
@@ -29,6 +25,10 @@ class SourceError(PlacerdError):
     def __init__(self, message: str, fix: str | None = None) -> None:
         super().__init__(message)
         self.fix = fix
+
+
+class NotReadyError(Exception):
+    """A frame cannot be loaded yet, and will be offered again."""
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,8 @@ class SourceFrame:
     time: float
     name: str | None = None
     position_s: float | None = None
-
-
-def is_picture_file(path: Path) -> bool:
-    return path.suffix.lower() in PICTURE_SUFFIXES and not path.name.startswith(".")
-
-
-def picture_frames(path: Path) -> Iterator[SourceFrame]:
-    """One picture, or those of a folder and its subfolders, with 2.jpg before 10.jpg."""
-    folder = path if path.is_dir() else path.parent
-    paths = sorted(_find_pictures(path), key=_natural_order) if path.is_dir() else [path]
-    if not paths:
-        raise SourceError(f"{path} holds no pictures ({', '.join(PICTURE_SUFFIXES)})")
-    for file in paths:
-        name = os.fsencode(file.relative_to(folder)).decode(errors="replace")
-        yield SourceFrame(functools.partial(_read_picture, file), time.time(), name)
+    mark: bytes = b""
+    """Tells a restarted source where to go on. A live frame has none."""
 
 
 def file_content(file: bytes) -> Content:
@@ -123,30 +110,3 @@ def newest(frames: Iterable[T], on_drop: Callable[[], None]) -> Iterator[T]:
         raise item
     finally:
         abandoned.set()
-
-
-def _find_pictures(folder: Path) -> Iterator[Path]:
-    if not os.access(folder, os.R_OK | os.X_OK):
-        raise SourceError(f"placerd's user may not read {folder}")
-    seen = set()
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        # Thumbnails and resource forks, as macOS and Synology leave them.
-        subfolders[:] = sorted(n for n in subfolders if not n.startswith((".", "@", "__MACOSX")))
-        yield from filter(is_picture_file, (Path(parent, name) for name in names))
-
-
-def _natural_order(path: Path) -> list[tuple[str, int]]:
-    return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", str(path))]
-
-
-def _read_picture(path: Path) -> Content:
-    try:
-        if not path.is_file() or path.stat().st_size > MAX_PICTURE_BYTES:
-            raise SourceError(f"it is gone, or is not a file of up to {MAX_PICTURE_BYTES >> 20} MB")
-        return file_content(path.read_bytes())
-    except OSError as error:
-        raise SourceError(f"cannot read it: {error.strerror}") from error

@@ -1,16 +1,20 @@
 """The built-in source: a process that reads frames and runs them through the daemon as a client.
 
-It is a process of its own because video decoders and users' tasks can crash or hang.
+It is a process of its own because video decoders and users' tasks can crash or hang. It announces
+each step, so that the control process can tell its successor where to go on and what to pass over.
 """
 
 import collections
+import functools
 import itertools
 import logging
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from msgspec.structs import replace
@@ -18,127 +22,203 @@ from msgspec.structs import replace
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.client import Client
 from placerd.pipeline.client_errors import FrameError
+from placerd.pipeline.model.picture_formats import ANIMATION_SUFFIXES
 from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.protocol.codecs import Array, Tensors
 from placerd.pipeline.protocol.source_messages import (
+    SourceAlive,
     SourceDropped,
     SourceEvent,
     SourceFailed,
+    SourceFinished,
+    SourceForgot,
     SourceResult,
     SourceSettings,
+    SourceStep,
+    StepKind,
 )
+from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.pipeline.results import ResultReader
+from placerd.pipeline.source.camera import camera_frames
+from placerd.pipeline.source.folder import is_picture_file, picture_frames
 from placerd.pipeline.source.frames import (
     Content,
+    NotReadyError,
     SourceError,
     SourceFrame,
-    is_picture_file,
     newest,
     paced,
-    picture_frames,
-    thinned,
 )
+from placerd.pipeline.source.video_resume import DamagedVideoError, resumed_video
+from placerd.pipeline.source.watch import Watch
 from placerd.support.backoff import delays_s
 from placerd.support.child import connect_to_parent
+from placerd.support.periodic import Periodic
 from placerd.support.uris import shown
 
 log = logging.getLogger(__name__)
 
 RETRY_DELAYS_S = (0.5, 30.0)
+ALIVE_PERIOD_S = 2.0
+# After a crash, this many frames go one at a time, so that another crash shows whose fault it is.
+FRAMES_ALONE = 32
+
+
+class _Pending(NamedTuple):
+    """A frame that is with the model, and what its result will need."""
+
+    blank: SourceResult
+    size: Size
+    mark: bytes
 
 
 class Source:
     """Runs one source's frames through the model, and reports each outcome."""
 
-    def __init__(self, settings: SourceSettings, send: Callable[[SourceEvent], None]) -> None:
+    def __init__(
+        self,
+        settings: SourceSettings,
+        progress: SourceProgress,
+        send: Callable[[SourceEvent], None],
+    ) -> None:
         self._settings = settings
+        self._progress = progress
+        self._progress_lock = threading.Lock()
         self._send = send
         local = settings.uri.startswith("file://")
         self._uri = unquote(settings.uri.removeprefix("file://")) if local else settings.uri
-        self._live = settings.is_live
-        self._numbers = itertools.count()
-        self._results = 0
+        self._numbers = itertools.count(progress.next_frame)
+        self._pending: collections.deque[_Pending] = collections.deque()
+        self._alone = False
 
     def run(self) -> None:
-        """Until a file or folder is finished. After trouble, start again, with back-off."""
+        """Until a file or folder is finished. After trouble, go on from there, with back-off."""
         delays = delays_s(*RETRY_DELAYS_S)
-        while True:
-            results_before = self._results
+        while not self._progress.finished:
+            first_frame = self._progress.next_frame
             try:
                 self._run_once()
-                return
             except PlacerdError as error:
-                self._send(SourceFailed(str(error)))
-            if self._results > results_before:
-                if not (self._live or self._settings.loop):
-                    # Starting again would publish the same results twice.
-                    return
-                delays = delays_s(*RETRY_DELAYS_S)
-            time.sleep(next(delays))
+                fix = error.fix if isinstance(error, SourceError) else None
+                self._send(SourceFailed(str(error), fix))
+                if self._progress.next_frame > first_frame:
+                    delays = delays_s(*RETRY_DELAYS_S)
+                if isinstance(error, DamagedVideoError):
+                    if not self._settings.loop:
+                        return
+                    self._progress.mark = b""
+                time.sleep(next(delays))
+            else:
+                self._progress.finished = True
+        self._send(SourceFinished())
 
     def _run_once(self) -> None:
-        waiting: collections.deque[tuple[SourceResult, Size]] = collections.deque()
+        self._pending.clear()
+        if not self._settings.is_live:
+            self._numbers = itertools.count(self._progress.next_frame)
+        self._announce("start")
         # No timeout: while the worker is away a folder should wait, and a live source drops.
         with Client(self._settings.socket_path, timeout_s=None) as client:
             reader = ResultReader(client)
-            frames = _loaded(self._frames(reader.input_size), waiting)
-            for answer in client.stream(frames, return_errors=True):
-                blank, size = waiting.popleft()
-                self._send(_completed(blank, answer, size, reader))
-                self._results += 1
+            self._announce("open")
+            pictures = self._loaded(self._frames(reader.input_size))
+            self._alone = self._progress.crashed and not self._settings.is_live
+            for picture in itertools.islice(pictures, FRAMES_ALONE if self._alone else 0):
+                self._report(client.stream([picture], return_errors=True), reader)
+            self._alone = self._progress.crashed = False
+            self._report(client.stream(pictures, return_errors=True), reader)
 
-    def _frames(self, model_size: Size) -> Iterable[tuple[int, SourceFrame]]:
-        settings = self._settings
-        if self._live:
-            frames = thinned(self._read(model_size), settings.max_fps)
-            numbered = ((next(self._numbers), frame) for frame in frames)
-            return newest(numbered, on_drop=lambda: self._send(SourceDropped(1)))
-        passes = itertools.count() if settings.loop else range(1)
-        frames = paced(
-            (frame for _ in passes for frame in self._read(model_size)), settings.max_fps
-        )
-        return ((next(self._numbers), frame) for frame in frames)
+    def _announce(self, kind: StepKind, mark: bytes = b"") -> None:
+        self._send(SourceStep(kind, mark, self._alone))
 
-    def _read(self, model_size: Size) -> Iterator[SourceFrame]:
-        uri = self._uri
-        if "://" not in uri and not os.path.exists(uri):  # noqa: PTH110 (it never raises)
-            raise SourceError(f"{uri} does not exist, or placerd's user may not reach it")
-        if not self._live and (Path(uri).is_dir() or is_picture_file(Path(uri))):
-            yield from picture_frames(Path(uri))
-            return
-        try:
-            from placerd.pipeline.source.video import video_frames
-        except ModuleNotFoundError as error:
+    def _loaded(self, frames: Iterable[SourceFrame]) -> Iterator[bytes | Array]:
+        """Each frame's pixels, after noting it as pending."""
+        for frame in frames:
+            self._announce("read", frame.mark)
+            # An empty picture takes a bad frame's turn, so that its error is published in order.
+            content, error = Content(b"", (0, 0)), self._progress.deadly.get(frame.mark)
+            try:
+                content = content if error else frame.load()
+            except SourceError as failure:
+                error = str(failure)
+            except NotReadyError:
+                self._announce("open")
+                continue
+            blank = SourceResult(
+                frame=next(self._numbers),
+                name=frame.name,
+                time=frame.time,
+                position_s=frame.position_s,
+                error=error,
+            )
+            self._pending.append(_Pending(blank, content.size, frame.mark))
+            self._announce("model")
+            yield content.pixels
+
+    def _report(self, answers: Iterable[Tensors | FrameError], reader: ResultReader) -> None:
+        for answer in answers:
+            blank, size, mark = self._pending[0]
+            self._announce("task", mark)
+            self._send(_completed(blank, answer, size, reader))
+            with self._progress_lock:
+                self._progress.note_result(blank.frame, mark, watched=self._settings.is_watched)
+                self._pending.popleft()
+
+    def _frames(self, model_size: Size) -> Iterator[SourceFrame]:
+        if self._settings.is_live:
+            return newest(camera_frames(self._settings, model_size), self._drop)
+        return paced(self._stored(model_size), self._settings.max_fps)
+
+    def _drop(self) -> None:
+        next(self._numbers)
+        self._send(SourceDropped(1))
+
+    def _stored(self, model_size: Size) -> Iterator[SourceFrame]:
+        settings, path = self._settings, Path(self._uri)
+        if not os.path.exists(path):  # noqa: PTH110 (it never raises)
             raise SourceError(
-                f"{shown(uri)} needs PyAV. In placerd's source folder, run: pip install '.[video]'"
-            ) from error
-        yield from video_frames(uri, model_size)
-        if self._live:
-            raise SourceError(f"{shown(uri)} ended")
+                f"{shown(self._uri)} does not exist, or placerd's user may not reach it"
+            )
+        is_animation = path.suffix.lower() in ANIMATION_SUFFIXES
+        has_pictures = path.is_dir() or (is_picture_file(path) and not is_animation)
+        if settings.watch:
+            if not has_pictures:
+                raise SourceError(f"{path} is no folder or picture", fix="Unset source.watch.")
+            yield from Watch(path, known=self._taken_marks, report=self._note_watch).frames()
+        after = self._progress.mark
+        for _ in itertools.count() if settings.loop else range(1):
+            if has_pictures:
+                self._announce("list")
+                yield from picture_frames(path, after=after)
+            else:
+                yield from resumed_video(
+                    self._uri,
+                    model_size,
+                    after=after,
+                    deadly=self._progress.deadly,
+                    on_packet=functools.partial(self._announce, "read"),
+                )
+                self._announce("open")
+            after = b""
 
+    def _taken_marks(self) -> bytes:
+        with self._progress_lock:
+            return b"".join([self._progress.watched, *(each.mark for each in self._pending)])
 
-def _loaded(
-    frames: Iterable[tuple[int, SourceFrame]], waiting: collections.deque[tuple[SourceResult, Size]]
-) -> Iterator[bytes | Array]:
-    """Each frame's pixels, after noting in `waiting` what its result will need."""
-    for number, frame in frames:
-        blank = SourceResult(
-            frame=number, name=frame.name, time=frame.time, position_s=frame.position_s
-        )
-        try:
-            content = frame.load()
-        except SourceError as error:
-            # An empty picture takes its turn, so that the error is published in order.
-            blank, content = replace(blank, error=str(error)), Content(b"", (0, 0))
-        waiting.append((blank, content.size))
-        yield content.pixels
+    def _note_watch(self, event: SourceStep | SourceForgot) -> None:
+        self._send(event)
+        if isinstance(event, SourceForgot):
+            with self._progress_lock:
+                self._progress.forget(event.marks)
 
 
 def _completed(
     blank: SourceResult, answer: Tensors | FrameError, size: Size, reader: ResultReader
 ) -> SourceResult:
+    if blank.error:
+        return blank
     if isinstance(answer, FrameError):
-        return replace(blank, error=blank.error or str(answer))
+        return replace(blank, error=str(answer))
     try:
         return replace(blank, result=reader.read(answer, name=blank.name, size=size))
     except PlacerdError as error:
@@ -147,9 +227,11 @@ def _completed(
 
 def main() -> None:
     channel = connect_to_parent()
-    Source(channel.receive(SourceSettings), channel.send).run()
+    settings, progress = channel.receive(SourceSettings), channel.receive(SourceProgress)
+    Periodic("alive", ALIVE_PERIOD_S, lambda _now_s: channel.send(SourceAlive())).start()
+    Source(settings, progress, channel.send).run()
     log.info("the source has finished")
-    # A child that exits is restarted, and would read everything again.
+    # A child that exits is taken to have crashed.
     signal.pause()
 
 

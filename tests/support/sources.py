@@ -10,6 +10,7 @@ import time
 
 import av
 import numpy as np
+from PIL import Image
 
 from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.source_messages import (
@@ -17,7 +18,9 @@ from placerd.pipeline.protocol.source_messages import (
     SourceResult,
     SourceSettings,
 )
+from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.support.child import Child
+from tests.support.models import Builder, floats
 from tests.support.waiting import wait_for
 from tests.support.workers import workers
 
@@ -31,6 +34,7 @@ class SourceRig:
             event_type=SourceEvent,
             on_event=self.events.append,
         )
+        self.child.order(SourceProgress())
 
     def of(self, kind):
         return [event for event in list(self.events) if isinstance(event, kind)]
@@ -135,3 +139,20 @@ class RtspCamera:
             packet += self._video[start : start + 7 * 188]
             self._connection.sendall(struct.pack("!cBH", b"$", 0, len(packet)) + packet)
             time.sleep(0.02)
+
+
+RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
+
+
+def colour_model(path):
+    """Its classes are red, green and blue."""
+    b = Builder()
+    b.Flatten(b.GlobalAveragePool("input"), name="output")
+    b.save(path, [floats("input", [1, 3, 16, 16])], [floats("output", [1, 3])])
+    return path
+
+
+def paint(path, colour):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (40, 30), colour).save(path)
+    return path

@@ -11,7 +11,6 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
-from PIL import Image
 
 from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.source_messages import (
@@ -20,17 +19,16 @@ from placerd.pipeline.protocol.source_messages import (
     SourceResult,
     SourceSettings,
 )
+from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.pipeline.source.frames import SourceError, newest, paced, thinned
 from placerd.pipeline.source.source import Source
 from placerd.pipeline.source.video import video_frames
 from placerd.support.uris import shown
-from tests.support.models import Builder, floats
-from tests.support.sources import RtspCamera, source_on, write_video
+from tests.support.sources import BLUE, GREEN, RED, RtspCamera, colour_model, paint, source_on, write_video
 from tests.support.system import free_port
 from tests.support.waiting import wait_for
 from tests.support.workers import workers
 
-RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +40,7 @@ def labels(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory, labels):
-    """Its model's classes are red, green and blue."""
-    b = Builder()
-    b.Flatten(b.GlobalAveragePool("input"), name="output")
-    path = tmp_path_factory.mktemp("model") / "colours.onnx"
-    b.save(path, [floats("input", [1, 3, 16, 16])], [floats("output", [1, 3])])
+    path = colour_model(tmp_path_factory.mktemp("model") / "colours.onnx")
     with workers() as start:
         rig = start("head", model=path, task=TaskSettings(labels=str(labels)))
         wait_for(lambda: rig.profile)
@@ -54,15 +48,17 @@ def worker(tmp_path_factory, labels):
 
 
 def events_of(worker, uri, *, most=None, **settings):
-    """Run a source in this process, to its end or until it has sent `most` events."""
+    """Run a source in this process, to its end or until it has sent `most` results and failures."""
     events = []
 
     def send(event):
-        events.append(event)
+        if isinstance(event, SourceResult | SourceFailed):
+            events.append(event)
         if len(events) == most:
             raise KeyboardInterrupt
 
-    source = Source(SourceSettings(uri=str(uri), socket_path=worker.socket_path, **settings), send)
+    settings = SourceSettings(uri=str(uri), socket_path=worker.socket_path, **settings)
+    source = Source(settings, SourceProgress(), send)
     with contextlib.suppress(KeyboardInterrupt):
         source.run()
     return events
@@ -70,11 +66,6 @@ def events_of(worker, uri, *, most=None, **settings):
 
 def classes(results):
     return [result.result and result.result[0]["class"] for result in results]
-
-
-def paint(path, colour):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", (40, 30), colour).save(path)
 
 
 def test_a_folder_is_read_once_in_natural_order_and_a_bad_picture_only_fails_itself(
@@ -159,6 +150,23 @@ def test_an_rtsp_camera_drops_and_counts_while_the_worker_stalls_and_is_redialle
     assert set(classes(results)) == {1}
     assert f"rtsp://127.0.0.1:{camera.port}" in failure.error
     assert "secret" not in failure.error
+
+
+@pytest.mark.parametrize(
+    ("loop", "expected"), [(False, [0, 1, "bad", "bad"]), (True, [0, 1, "bad", "bad", 0, 1])]
+)
+def test_a_video_that_breaks_off_is_tried_once_more_with_no_result_twice(
+    worker, tmp_path, monkeypatch, loop, expected
+):
+    def breaking(*arguments, **options):
+        yield from itertools.islice(video_frames(*arguments, **options), 2)
+        raise SourceError("bad")
+
+    monkeypatch.setattr("placerd.pipeline.source.video.video_frames", breaking)
+    monkeypatch.setattr("placerd.pipeline.source.source.RETRY_DELAYS_S", (0, 0))
+    path = write_video(tmp_path / "a.mp4", [RED, GREEN, BLUE])
+    events = events_of(worker, path, loop=loop, most=6)
+    assert [event.error or event.result[0]["class"] for event in events] == expected
 
 
 def test_a_source_that_appears_late_is_read_then(worker, tmp_path):
