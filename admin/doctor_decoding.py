@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.model.pictures import open_picture
+from placerd.pipeline.model.picture_files import open_picture
 from placerd.pipeline.source.folder import picture_frames
 from placerd.pipeline.source.frames import SourceFrame
 

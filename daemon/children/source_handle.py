@@ -115,12 +115,16 @@ class SourceHandle:
         self.child.order(copy.deepcopy(self._progress))
 
     def start(self) -> None:
-        for part in filter(None, (self._results, self.child, self._timer)):
-            part.start()
+        if self._results:
+            self._results.start()
+        self.child.start()
+        self._timer.start()
 
     def stop(self) -> None:
-        for part in filter(None, (self._timer, self.child, self._results)):
-            part.stop()
+        self._timer.stop()
+        self.child.stop()
+        if self._results:
+            self._results.stop()
         if self._journal:
             self._journal.flush()
 

@@ -65,7 +65,7 @@ def _rings(mask: Array) -> list[Array]:
     # The edge enters a square through each side that runs from outside to inside.
     rows, columns, entries = np.nonzero(~around & np.roll(around, -1, axis=2))
     squares = np.column_stack([rows, columns])
-    ahead = np.take_along_axis(around[rows, columns], (entries[:, None] + [2, 3, 4]) % 4, axis=1)
+    ahead = around[rows[:, None], columns[:, None], (entries[:, None] + np.arange(2, 5)) % 4]
     exits = (entries + 1 + ahead.argmin(axis=1)) % 4
     # Where only opposite corners are inside, the middle says whether they are joined.
     middles = sum(mask[rows + down, columns + right] for down, right in _CORNERS)

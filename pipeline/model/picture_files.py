@@ -71,7 +71,7 @@ def decoding_bytes(array: Array, *, at_least: Size | None = None) -> int:
     with _explained():
         picture = _header(array)
         # The file is copied once here, and by some decoders again.
-        total = _FIXED_BYTES + 2 * array.nbytes + _decoder_bytes(picture, array)
+        total: int = _FIXED_BYTES + 2 * array.nbytes + _decoder_bytes(picture, array)
         _draft(picture, at_least)
         mode = ImageMode.getmode(picture.mode)
         pixel_bytes = 4 if len(mode.bands) > 1 else np.dtype(mode.typestr).itemsize

@@ -17,6 +17,7 @@ Sample = TypeVar("Sample", StageSample, HopSample)
 class Tally:
     def __init__(self) -> None:
         self._blocked_since_s: float | None = None
+        self._failure: str | None = None
         self._start(time.monotonic())
 
     def note_blocked(self, blocked: bool) -> None:
@@ -78,7 +79,7 @@ class Tally:
     def _start(self, now_s: float) -> None:
         self.offered_frames = self.rerun_frames = self.served_frames = self.refused_clients = 0
         self._failed_frames = self._served_failures = self._stage_frames = 0
-        self._failure: str | None = None
+        self._failure = None
         self._started_s = now_s
         self._blocked_s = self._latency_s = self._stage_compute_s = 0.0
         self._latency_counts = [0] * (len(LATENCY_BUCKETS_S) + 1)

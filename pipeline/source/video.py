@@ -48,7 +48,10 @@ def open_video(
 
     Show only the `strerror` of its errors: the whole message quotes the address and its password.
     """
-    return av.open(uri, "r", demuxer, options, timeout=timeouts_s, **_ANY_METADATA)
+    container: InputContainer = av.open(
+        uri, "r", demuxer, options, timeout=timeouts_s, **_ANY_METADATA
+    )
+    return container
 
 
 def video_stream(container: InputContainer, uri: str) -> av.VideoStream:

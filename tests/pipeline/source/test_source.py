@@ -24,11 +24,19 @@ from placerd.pipeline.source.frames import SourceError, newest, paced, thinned
 from placerd.pipeline.source.source import Source
 from placerd.pipeline.source.video import video_frames
 from placerd.support.uris import shown
-from tests.support.sources import BLUE, GREEN, RED, RtspCamera, colour_model, paint, source_on, write_video
+from tests.support.sources import (
+    BLUE,
+    GREEN,
+    RED,
+    RtspCamera,
+    colour_model,
+    paint,
+    source_on,
+    write_video,
+)
 from tests.support.system import free_port
 from tests.support.waiting import wait_for
 from tests.support.workers import workers
-
 
 
 @pytest.fixture(scope="module")
