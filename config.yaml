@@ -27,7 +27,8 @@ agent:
 
 pipeline:
   model: null                 # an ONNX file. A node with a model is a head; peers get it from there
-  threads: auto               # for inference
+  parallel_frames: auto       # frames computed at once on this board
+  threads: auto               # for each of them; a number alone means one frame at a time
   target_fps: null            # null is whatever the clients offer
   max_latency_ms: null
   transfer_precision: exact   # float16 and int8 send less, and change the outputs slightly

@@ -30,6 +30,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """For this model's stages: free memory, plus what their sessions hold already."""
     slowness: float = 1.0
     """A first guess at its time for a block at its top clock, over the head's at its own."""
+    slots: int = 1
+    """How many frames it computes at once."""
     ready_spans: tuple[Span, ...] = ()
     """Stages with a session, which cost nothing to switch to."""
     banned_spans: tuple[Span, ...] = ()
@@ -55,7 +57,19 @@ class StageSample(Struct, frozen=True, kw_only=True):
     end: int
     frames: int
     compute_s: float
-    """Wall time, so a slow clock and other programs both show."""
+    """Wall time, so a slow clock and other programs both show.
+
+    A moment in which several frames were computed is divided between them. So a node's totals add
+    up to the time for which it was busy, and `frames / compute_s` is its capacity.
+    """
+    wall_s: float = 0.0
+    """The same time, not divided. A node that computes one frame at a time may leave it out."""
+    slots: int = 1
+
+    @property
+    def parallel_frames(self) -> float:
+        """How many frames were being computed at once, on average."""
+        return min(max(1.0, self.wall_s / self.compute_s), max(1, self.slots))
 
 
 class HopSample(Struct, frozen=True, kw_only=True):

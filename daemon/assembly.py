@@ -1,9 +1,9 @@
 """Makes a daemon's parts from its config. Whatever must be undone goes on `stack`."""
 
-import os
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -22,6 +22,8 @@ from placerd.daemon.planning.policy_host import PolicySlot
 from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.support.addresses import Address, listen_locally, parse_address
+
+Number = TypeVar("Number", int, float)
 
 
 def open_board(config: Config, stack: ExitStack, *, dry_run: bool) -> Board:
@@ -100,7 +102,8 @@ def make_worker(
     settings = WorkerSettings(
         node=config.node.id,
         state_dir=str(config.node.state_dir),
-        threads=len(os.sched_getaffinity(0)) if pipeline.threads == "auto" else pipeline.threads,
+        threads=_unless_auto(pipeline.threads),
+        parallel_frames=_unless_auto(pipeline.parallel_frames),
         providers=pipeline.providers,
         model_cache_bytes=pipeline.model_cache_mb << 20,
         session_cache_bytes=pipeline.session_cache_mb << 20,
@@ -109,12 +112,16 @@ def make_worker(
         model_path=str(pipeline.model) if pipeline.model else None,
         input_shapes=pipeline.input_shapes,
         task=msgspec.convert(msgspec.to_builtins(config.source, enc_hook=str), TaskSettings),
-        max_run_s=None if pipeline.max_run_s == "auto" else pipeline.max_run_s,
+        max_run_s=_unless_auto(pipeline.max_run_s),
         link_fd=link.fileno() if link else None,
         cluster_name=config.cluster.name,
         cluster_key=key,
     )
     return WorkerHandle(settings, wake=wake)
+
+
+def _unless_auto(value: Number | Literal["auto"]) -> Number | None:
+    return None if isinstance(value, str) else value
 
 
 def make_head(config: Config, stack: ExitStack) -> HeadPlanner | None:

@@ -314,6 +314,7 @@ class Calibration:
             self.blocks.elapsed_s[stage.end] - self.blocks.elapsed_s[stage.start],
             stage.compute_s / stage.frames,
             frames=stage.frames,
+            parallel_frames=stage.parallel_frames,
             log_slowdown=self.blocks.log_clock_ratio - math.log(node.clock_ratio),
             clock_doubt=node.clock_doubt,
         )

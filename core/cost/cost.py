@@ -34,7 +34,7 @@ class Load(NamedTuple):
     """What one frame asks of the cluster, on average over a plan's routes."""
 
     work_s: list[float]
-    """By node, CPU time at its top clock."""
+    """By node, its time at its top clock: a stage's time with every slot busy, ÷ slots."""
     wire_s: list[float]
     """By node, time on its network interface."""
     flight_s: float
@@ -70,6 +70,7 @@ class CostModel:
         self.wire_bytes = calibration.transfers.wire_bytes.copy()
         self.encode_s, self.decode_s = calibration.transfers.cpu_s()
         self.elapsed_s = np.array([node.timing.elapsed_s(calibration.blocks) for node in learned])
+        self.elapsed_s /= [[node.slot_gain] for node in self.nodes]
         self.codec_slowness = np.array([node.codec_slowness.value for node in learned])
         self.link_spreads = {
             receiver: link.spread
@@ -117,7 +118,8 @@ class CostModel:
 
     def latency_weights(self, levels: Sequence[Level], link_slowdown: float = 1.0) -> Floats:
         """The vector that turns priced routes into seconds of latency."""
-        weights = [*(level.slowdown for level in levels), *[link_slowdown] * len(levels), 1.0]
+        work = (n.slot_gain * level.slowdown for n, level in zip(self.nodes, levels, strict=True))
+        weights = [*work, *[link_slowdown] * len(levels), 1.0]
         return np.multiply(weights, self.latency_factor, dtype=np.float64)
 
     def energy_weights(self, levels: Sequence[Level], link_slowdown: float = 1.0) -> Floats:
@@ -154,13 +156,18 @@ class CostModel:
         """The mean over a plan's frames, with the queues that there are at that rate."""
         parts_s = load.flight_s
         waiting_s = 0.0
-        for level, work_s, wire_s in zip(levels, load.work_s, load.wire_s, strict=True):
+        for node, level, work_s, wire_s in zip(
+            self.nodes, levels, load.work_s, load.wire_s, strict=True
+        ):
             busy_s = work_s * level.slowdown
-            parts_s += busy_s + wire_s
-            for own_s, other_s in ((busy_s, wire_s), (wire_s, busy_s)):
-                if own_s:
-                    fill = ROUNDING_UP * fps * (own_s + self.serial_ratio * other_s)
-                    waiting_s += own_s * queue_ratio(min(fill, self._fullest), self._burstiness)
+            lone_s = busy_s * node.slot_gain
+            parts_s += lone_s + wire_s
+            if busy_s:
+                # A full node holds a frame in each slot, and one behind them.
+                full_s = (node.slots + 1) * busy_s
+                waiting_s += (full_s - lone_s) * self._queue_ratio(fps, busy_s, wire_s)
+            if wire_s:
+                waiting_s += wire_s * self._queue_ratio(fps, wire_s, busy_s)
         return parts_s * self.latency_factor + waiting_s
 
     def leans_on_guard(self, load: Load, levels: Sequence[Level], fps: float) -> bool:
@@ -171,6 +178,10 @@ class CostModel:
             )
             if work_s and node.capped
         )
+
+    def _queue_ratio(self, fps: float, own_s: float, other_s: float) -> float:
+        fill = ROUNDING_UP * fps * (own_s + self.serial_ratio * other_s)
+        return queue_ratio(min(fill, self._fullest), self._burstiness)
 
     def _period_s(
         self, load: Load, levels: Sequence[Level], allowed_heat: Sequence[float]

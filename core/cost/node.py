@@ -33,6 +33,9 @@ class NodeModel:
     def __init__(self, name: str, view: NodeView, learned: NodeCalibration, pin: Pin) -> None:
         board = view.board
         self.name = name
+        self.slots = max(1, view.slots)
+        self.slot_gain = learned.timing.slot_gain(self.slots)
+        """A lone frame's time, over what a frame takes of the node when every slot is busy."""
         self.heating = learned.heating
         self.limit_c = board.temperature_limit_c
         self._spec = spec = board.spec

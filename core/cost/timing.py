@@ -2,6 +2,9 @@
 
     time = profile's time × node's factor × region's factor × clock ratio ** −exponent
 
+That is for a lone frame. With n frames at once, each takes n ** −slot exponent of that from the
+node, because threads that share a frame wait for each other and separate frames do not.
+
 The node's factor moves quickly, as when another program starts. Those of the model's regions move
 slowly, and take up what is special about a stage: fusion, caches, a different kind of processor.
 """
@@ -17,9 +20,11 @@ REGIONS = 6
 # From 600 to 1500 MHz, CNNs on a Pi speed up 1.7 to 2.4 times: exponents of 0.6 to 0.95.
 PRIOR_EXPONENT = 0.87
 MIN_EXPONENT, MAX_EXPONENT = 0.2, 1.1
-# The state is the log of the node's factor, the exponent, and the logs of the regions' factors.
-PRIOR_DEVIATION = np.array([0.4, 0.12, *[0.12] * REGIONS])
-DRIFT_PER_S = np.array([0.03, 0.002, *[0.002] * REGIONS]) ** 2
+# Four threads give a Pi 5 2.2 times the speed of one. Four frames are assumed to give 3.3 times.
+PRIOR_SLOT_EXPONENT = 0.3
+# The state is the log of the node's factor, two exponents, and the logs of the regions' factors.
+PRIOR_DEVIATION = np.array([0.4, 0.12, 0.3, *[0.12] * REGIONS])
+DRIFT_PER_S = np.array([0.03, 0.002, 0.002, *[0.002] * REGIONS]) ** 2
 FRAME_DEVIATION = 0.12
 WINDOW_DEVIATION = 0.02
 # A node that was dropped for being slow shows nothing new. Forgetting gets it another try.
@@ -44,7 +49,7 @@ class BlockTimes:
 class NodeTiming:
     def __init__(self, slowness: float) -> None:
         self._prior = math.log(slowness)
-        prior = np.array([self._prior, PRIOR_EXPONENT, *[0.0] * REGIONS])
+        prior = np.array([self._prior, PRIOR_EXPONENT, PRIOR_SLOT_EXPONENT, *[0.0] * REGIONS])
         self._filter = Kalman(prior, PRIOR_DEVIATION)
 
     @property
@@ -55,10 +60,14 @@ class NodeTiming:
     def slowness(self) -> float:
         return math.exp(self._filter.mean[0])
 
+    def slot_gain(self, slots: int) -> float:
+        """The node's rate with that many frames at once, over its rate with one at a time."""
+        return float(slots ** min(max(self._filter.mean[2], -1.0), 1.0))
+
     def elapsed_s(self, blocks: BlockTimes) -> Floats:
-        """By split, the time of the blocks before it, at this node's top clock."""
+        """By split, a lone frame's time for the blocks before it, at this node's top clock."""
         state = self._filter.mean
-        factors: Floats = np.exp(state[2:] + (state[0] + self.exponent * blocks.log_clock_ratio))
+        factors: Floats = np.exp(state[3:] + (state[0] + self.exponent * blocks.log_clock_ratio))
         return blocks.elapsed_s @ factors
 
     def wait(self, elapsed_s: float, slowness: float, *, used: bool) -> None:
@@ -77,6 +86,7 @@ class NodeTiming:
         measured_s: float,
         *,
         frames: int,
+        parallel_frames: float = 1.0,
         log_slowdown: float,
         clock_doubt: float,
     ) -> None:
@@ -86,11 +96,12 @@ class NodeTiming:
         how far off that may be because the clock changed within the window.
         """
         state = self._filter.mean
-        parts = regions_s * np.exp(state[2:])
+        parts = regions_s * np.exp(state[3:])
         total_s = float(parts.sum())
-        error = math.log(measured_s / total_s) - state[0] - state[1] * log_slowdown
+        log_factors = np.array((1.0, log_slowdown, -math.log(parallel_frames)))
+        error = math.log(measured_s / total_s) - float(state[:3] @ log_factors)
         noise = FRAME_DEVIATION**2 / frames + WINDOW_DEVIATION**2 + clock_doubt**2
-        gradient = np.concatenate(((1.0, log_slowdown), parts / total_s))
+        gradient = np.concatenate((log_factors, parts / total_s))
         if error**2 > 9 * noise:
             # A sudden change is the node's, not the model's or the clock's.
             self._filter.drift(np.eye(1, len(state))[0] * error**2 / 4)

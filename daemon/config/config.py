@@ -58,6 +58,7 @@ class AgentConfig(Section, frozen=True):
 class PipelineConfig(Section, frozen=True):
     model: Path | None = None
     threads: Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"] = "auto"
+    parallel_frames: Annotated[int, Meta(ge=1, le=32)] | Literal["auto"] = "auto"
     target_fps: Positive | None = None
     max_latency_ms: Positive | None = None
     transfer_precision: Precision = "exact"

@@ -45,6 +45,7 @@ def _view(
         board=board,
         memory_budget_bytes=max(0, free_bytes - MEMORY_RESERVE_BYTES) + model.session_bytes,
         slowness=slowness,
+        slots=model.setup.parallel_frames,
         ready_spans=model.ready_spans,
         banned_spans=banned + model.failed_spans,
         stale=stale,

@@ -32,7 +32,7 @@ class RunSize:
             value.name: max(1, graph.sizes.elements.get(value.name, 1))
             for value in self._model.graph.input
         }
-        self._usual_peak_bytes = max(1, _peak_bytes(self._model, graph.sizes))
+        self.usual_peak_bytes = max(1, _peak_bytes(self._model, graph.sizes))
         self._inferred_bytes = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._infer_bytes)
 
     def growth(self, shapes: Shapes) -> float:
@@ -51,11 +51,11 @@ class RunSize:
         if growth == 1:
             return self.output_bytes
         # Attention grows with the square of its input, and nothing common grows faster.
-        bound_bytes = int(self._usual_peak_bytes * growth**2)
+        bound_bytes = int(self.usual_peak_bytes * growth**2)
         if bound_bytes < ample_bytes:
             return bound_bytes
         filled = tuple((name, _filled(shapes.get(name, ()))) for name in self._usual_elements)
-        return self._inferred_bytes(filled) or int(self._usual_peak_bytes * growth)
+        return self._inferred_bytes(filled) or int(self.usual_peak_bytes * growth)
 
     def _infer_bytes(self, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> int | None:
         try:

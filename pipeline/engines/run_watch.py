@@ -13,7 +13,7 @@ import onnxruntime
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
 from placerd.pipeline.model.errors import ModelError
 
-# `max_run_s: auto` counts the run's CPU time, which does not grow while the board is overloaded.
+# `max_run_s: auto` counts time in which the worker had a CPU, as it may not on a busy board.
 # A Pi's lowest clock is a quarter of its highest, which leaves a margin of over ten.
 AUTO_CPU_RATIO = 50
 MIN_AUTO_CPU_S = 10.0
@@ -45,8 +45,8 @@ class Run:
         """Why it was told to end."""
         self._watch = watch
         self._usual_s = usual_s
-        self._wall_s = self._ended_at_s = 0.0
-        self._first_cpu_s: float | None = None
+        self._wall_s = self._cpu_s = self._ended_at_s = 0.0
+        self._was_seen = False
         self._first_available_bytes: int | None = None
 
     def __enter__(self) -> Self:
@@ -63,16 +63,16 @@ class Run:
         """It was told to end, and has not."""
         return bool(self.reason) and self._wall_s - self._ended_at_s > STUCK_AFTER_S
 
-    def check(self, elapsed_s: float, max_run_s: float | None) -> None:
+    def check(self, elapsed_s: float, cpu_s: float, max_run_s: float | None) -> None:
         """Note that time has passed, and end the run if it is over a limit."""
-        cpu_s = time.clock_gettime(time.pthread_getcpuclockid(self.thread_id))
-        if self._first_cpu_s is None:
-            self._first_cpu_s = cpu_s
+        if not self._was_seen:
+            self._was_seen = True
             return
         self._wall_s += elapsed_s
+        self._cpu_s += cpu_s
         if self.reason:
             return
-        if self._is_too_long(cpu_s - self._first_cpu_s, max_run_s):
+        if self._is_too_long(max_run_s):
             limit = "auto" if max_run_s is None else f"{max_run_s:g}"
             self._end(
                 f"the run was ended after {self._wall_s:.1f} s, by pipeline.max_run_s: {limit}. "
@@ -81,9 +81,9 @@ class Run:
         elif self._wall_s > OVERDUE_RATIO * self._usual_s and self._is_using_up_memory():
             self._end("the run was ended because it was using up the node's memory")
 
-    def _is_too_long(self, cpu_s: float, max_run_s: float | None) -> bool:
+    def _is_too_long(self, max_run_s: float | None) -> bool:
         auto_s = max(MIN_AUTO_CPU_S, AUTO_CPU_RATIO * self._usual_s)
-        past_auto = cpu_s > auto_s or self._wall_s > AUTO_WALL_RATIO * auto_s
+        past_auto = self._cpu_s > auto_s or self._wall_s > AUTO_WALL_RATIO * auto_s
         if max_run_s is None:
             return past_auto
         # A tight limit on frames must not cost the node its model, over one slow first run.
@@ -100,17 +100,18 @@ class Run:
 
 
 class RunWatch:
-    """The runs in progress, on threads that outlive them. `max_run_s=None` is auto."""
+    """The runs in progress. `max_run_s=None` is auto."""
 
     def __init__(self, max_run_s: float | None = None) -> None:
         self.runs: set[Run] = set()
         self._max_run_s = max_run_s
-        self._ticked_s = time.monotonic()
+        self._ticked_s, self._cpu_s = time.monotonic(), time.process_time()
 
     def tick(self, now_s: float) -> Run | None:
         """Call several times a second. Returns a run that only the process's exit will end."""
         elapsed_s, self._ticked_s = min(now_s - self._ticked_s, MAX_TICK_S), now_s
+        cpu_before_s, self._cpu_s = self._cpu_s, time.process_time()
         runs = self.runs.copy()
         for run in runs:
-            run.check(elapsed_s, self._max_run_s)
+            run.check(elapsed_s, min(elapsed_s, self._cpu_s - cpu_before_s), self._max_run_s)
         return next((run for run in runs if run.is_stuck), None)

@@ -12,6 +12,7 @@ from placerd.core.plan import Span
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
 from placerd.pipeline.engines.providers import CPU_ONLY, open_session, usable_providers
 from placerd.pipeline.engines.run_size import RunSize
+from placerd.pipeline.engines.shared_session import SharedSession
 from placerd.pipeline.engines.stages_int8 import flip, make_ends_unsigned
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import WEIGHT_COPIES, ModelGraph
@@ -24,7 +25,7 @@ MAX_ARENA_OUTPUT_BYTES = 8 << 20
 
 
 class StageSession:
-    """Blocks that are ready to run. Any thread may run them."""
+    """Blocks that are ready to run. Up to `parallel_frames` threads may run them at once."""
 
     def __init__(
         self,
@@ -32,6 +33,7 @@ class StageSession:
         span: Span,
         *,
         threads: int = 1,
+        parallel_frames: int = 1,
         providers: Sequence[str] = CPU_ONLY,
     ) -> None:
         graph.package.file.verify()
@@ -51,7 +53,7 @@ class StageSession:
             self.run_size.is_open or self.run_size.output_bytes > MAX_ARENA_OUTPUT_BYTES
         )
         try:
-            self._session = open_session(
+            session = open_session(
                 model.SerializeToString(),
                 options,
                 usable_providers(tuple(providers)),
@@ -61,6 +63,7 @@ class StageSession:
         finally:
             graph.package.file.content.madvise(mmap.MADV_DONTNEED)
             return_free_memory()
+        self._session = SharedSession(session, threads=threads, parallel_frames=parallel_frames)
 
     def run(self, tensors: Tensors, options: onnxruntime.RunOptions | None = None) -> Tensors:
         """From all that crosses the cut before these blocks to all that crosses the one after."""
@@ -89,11 +92,13 @@ class StageCache:
         graph: ModelGraph,
         *,
         threads: int = 1,
+        parallel_frames: int = 1,
         providers: Sequence[str] = CPU_ONLY,
         spare_bytes: int = 0,
     ) -> None:
         self._graph = graph
         self._threads = threads
+        self._parallel_frames = parallel_frames
         self._providers = providers
         self._spare_bytes = spare_bytes
         self._stages: dict[Span, StageSession] = {}  # The least recently used first.
@@ -156,7 +161,13 @@ class StageCache:
 
     def _build(self, span: Span) -> StageSession:
         self.trim(wanted_bytes=self._build_bytes(span))
-        stage = StageSession(self._graph, span, threads=self._threads, providers=self._providers)
+        stage = StageSession(
+            self._graph,
+            span,
+            threads=self._threads,
+            parallel_frames=self._parallel_frames,
+            providers=self._providers,
+        )
         with self._lock:
             self._stages[span] = stage
         return stage

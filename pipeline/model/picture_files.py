@@ -67,11 +67,11 @@ def decoding_bytes(array: Array, *, at_least: Size | None = None) -> int:
     if _is_pixels(array):
         height, width, _ = array.shape
         # The array may have to be made contiguous first.
-        return array.nbytes + 4 * width * height + _resizing_bytes((width, height), at_least)
+        return int(array.nbytes + 4 * width * height + _resizing_bytes((width, height), at_least))
     with _explained():
         picture = _header(array)
         # The file is copied once here, and by some decoders again.
-        total: int = _FIXED_BYTES + 2 * array.nbytes + _decoder_bytes(picture, array)
+        total = _FIXED_BYTES + 2 * array.nbytes + _decoder_bytes(picture, array)
         _draft(picture, at_least)
         mode = ImageMode.getmode(picture.mode)
         pixel_bytes = 4 if len(mode.bands) > 1 else np.dtype(mode.typestr).itemsize

@@ -9,6 +9,7 @@ from placerd.core.observation import Link, Traffic
 from placerd.core.plan import Precision, Route, Span
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.protocol.description import TaskSettings
+from placerd.pipeline.protocol.engine_setup import EngineSetup
 from placerd.support.addresses import Address
 
 # Upper bounds of the latency histogram; one more count follows for all that is slower.
@@ -20,7 +21,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
 
     node: str
     state_dir: str
-    threads: int
+    threads: int | None = None
+    """None, here and for `parallel_frames`: auto."""
+    parallel_frames: int | None = None
     providers: tuple[str, ...] = ("CPUExecutionProvider",)
     model_cache_bytes: int = 4 << 30
     session_cache_bytes: int = 512 << 20
@@ -96,6 +99,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     ready_spans: tuple[Span, ...] = ()
     failed_spans: tuple[Span, ...] = ()
     session_bytes: int = 0
+    setup: EngineSetup = field(default_factory=EngineSetup)
     allowance_bytes: int | None = None
     """What the worker may still take, if it has a limit other than the board's memory."""
     timing: Timing | None = None

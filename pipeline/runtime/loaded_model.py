@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import time
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,15 +16,18 @@ from placerd.core.observation import StageSample
 from placerd.core.plan import Span, Stage
 from placerd.pipeline.engines.memory import allowance_bytes, available_bytes
 from placerd.pipeline.engines.run_watch import Run
+from placerd.pipeline.engines.setups import core_count
 from placerd.pipeline.engines.stages import StageCache, StageSession
 from placerd.pipeline.model import picture_files, pictures
 from placerd.pipeline.model.errors import ModelDamagedError
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.description import Preprocessing
+from placerd.pipeline.protocol.engine_setup import EngineSetup
 from placerd.pipeline.protocol.messages import ModelStatus, Survived, Trying
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors
+from placerd.pipeline.runtime.pool import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ log = logging.getLogger(__name__)
 RETRY_FAILED_AFTER_S = 60.0
 # A peer announces each change of its status at once, so the figure must not flicker.
 ALLOWANCE_STEP_BYTES = 16 << 20
-# A slow board's rate, for a picture's share of the time that its run usually takes.
+# A slow board's rate, from which to expect how long a picture takes.
 DECODING_BYTES_PER_S = 50e6
 
 Step = Callable[[FrameTensors], FrameTensors]
@@ -49,11 +52,17 @@ class LoadedModel:
         preprocessing: Preprocessing,
         context: WorkerContext,
         *,
+        setup: EngineSetup = EngineSetup(),  # noqa: B008 (it is frozen)
         usual_s: float = 0.0,
         on_change: Callable[[], None] = lambda: None,
         on_damaged: Callable[[], None] = lambda: None,
     ) -> None:
         self.graph = graph
+        self.setup = setup
+        self._slots = threading.Semaphore(setup.parallel_frames)
+        # One more thread decodes and packs frames while every slot is busy.
+        has_spare_thread = context.settings.threads is None and core_count() > 1
+        context.compute.grow_to(setup.parallel_frames + has_spare_thread)
         self._preprocessing = preprocessing
         self._picture = pictures.picture_input(graph)
         self._usual_s = usual_s
@@ -64,7 +73,8 @@ class LoadedModel:
         self._damage: str | None = None
         self._cache = StageCache(
             graph,
-            threads=context.settings.threads,
+            threads=setup.lone_threads,
+            parallel_frames=setup.parallel_frames,
             providers=context.settings.providers,
             spare_bytes=context.settings.session_cache_bytes,
         )
@@ -84,6 +94,7 @@ class LoadedModel:
             ready_spans=self._cache.ready_spans,
             failed_spans=tuple(self._failed),
             session_bytes=self._cache.session_bytes,
+            setup=self.setup,
             allowance_bytes=allowance and allowance - allowance % ALLOWANCE_STEP_BYTES,
         )
 
@@ -114,7 +125,7 @@ class LoadedModel:
             self._builder = asyncio.create_task(self._build_wanted())
 
     def reserve(self, stage: Stage) -> Step:
-        """One frame's run of a ready stage, for the compute thread.
+        """One frame's run of a ready stage, for a compute thread.
 
         It holds on to the session, which a new plan may drop while the frame is queued.
         """
@@ -134,9 +145,12 @@ class LoadedModel:
         is_plain = picture_files.is_plain(frame.tensors[pictures.PICTURE])
         if is_plain and not self._preprocessing.needs_new_peer:
             return frame
-        with self._context.memory.working(decoding_bytes), self._watched(1.0, decoding_bytes):
-            inputs = pictures.preprocess(frame.tensors, self.graph, self._preprocessing)
-        return FrameTensors(inputs, frame.timings)
+        with self._context.memory.working(decoding_bytes):
+            return FrameTensors(self._prepare(frame.tensors, decoding_bytes), frame.timings)
+
+    def _prepare(self, picture: Tensors, decoding_bytes: int) -> Tensors:
+        with self._watched(decoding_bytes / DECODING_BYTES_PER_S):
+            return pictures.preprocess(picture, self.graph, self._preprocessing)
 
     def _run(self, session: StageSession | None, stage: Stage, frame: FrameTensors) -> FrameTensors:
         session, memory = session or self._cache.get(stage.span), self._context.memory
@@ -147,27 +161,31 @@ class LoadedModel:
         with (
             memory.working(max(decoding_bytes, run_bytes)),
             self._on_trial(stage.span, _crc(frame.tensors)) if is_first else _NO_TRIAL,
-            self._watched(session.run_size.growth(shapes), decoding_bytes) as run,
         ):
             self._tried.add(stage.span)
-            started_s = time.perf_counter()
-            inputs = pictures.preprocess(frame.tensors, self.graph, self._preprocessing)
-            try:
-                tensors = session.run(inputs, run.options)
-            finally:
-                self._verify_weights()
+            inputs, stopwatch = frame.tensors, Stopwatch(self._context.clock)
+            if pictures.is_picture(inputs):
+                with stopwatch:
+                    inputs = self._prepare(inputs, decoding_bytes)
+            # Some models' time grows with the square of their input, but only in part.
+            usual_s = self._usual_s * session.run_size.growth(shapes) ** 1.5
+            with self._slots, stopwatch, self._watched(usual_s) as run:
+                try:
+                    tensors = session.run(inputs, run.options)
+                finally:
+                    self._verify_weights()
         sample = StageSample(
             node=stage.node,
             start=stage.start,
             end=stage.end,
             frames=1,
-            compute_s=time.perf_counter() - started_s,
+            compute_s=stopwatch.share_s,
+            wall_s=stopwatch.wall_s,
+            slots=self.setup.parallel_frames,
         )
         return FrameTensors(tensors, replace(frame.timings, stages=(*frame.timings.stages, sample)))
 
-    def _watched(self, growth: float, decoding_bytes: int) -> Run:
-        # Some models' time grows with the square of their input, but only in part.
-        usual_s = self._usual_s * growth**1.5 + decoding_bytes / DECODING_BYTES_PER_S
+    def _watched(self, usual_s: float) -> Run:
         return Run(self._context.watch, usual_s=usual_s, model_id=self.graph.model_id)
 
     @contextlib.contextmanager

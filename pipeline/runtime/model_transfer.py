@@ -15,7 +15,8 @@ from placerd.pipeline.model.errors import ModelDamagedError
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.model.store_file import CHUNK_BYTES, StoredFile
 from placerd.pipeline.protocol.link_messages import Chunk, ModelOffer, Want
-from placerd.pipeline.runtime.context import Runner, reason_for
+from placerd.pipeline.runtime.context import reason_for
+from placerd.pipeline.runtime.pool import ThreadPool
 
 # A megabyte under way fills 400 Mbit/s at a round trip of 20 ms.
 CHUNKS_UNDER_WAY = 4
@@ -28,7 +29,7 @@ class Uploads:
     def __init__(self, file: StoredFile, *, on_damaged: Callable[[], None]) -> None:
         self._file = file
         self._on_damaged = on_damaged
-        self._disk = Runner("upload")
+        self._disk = ThreadPool("upload")
         self._unanswered: WeakKeyDictionary[PeerLink, int] = WeakKeyDictionary()
 
     def answer(self, link: PeerLink, want: Want) -> None:

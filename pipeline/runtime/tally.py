@@ -37,13 +37,13 @@ class Tally:
 
     def note_computed(self, timings: FrameTimings) -> None:
         self._stage_frames += 1
-        self._stage_compute_s += timings.stages[-1].compute_s
+        self._stage_compute_s += timings.stages[-1].wall_s
 
     def note_delivered(self, timings: FrameTimings, latency_s: float) -> None:
         self._latency_s += latency_s
         self._latency_counts[bisect.bisect_left(LATENCY_BUCKETS_S, latency_s)] += 1
         for stage in timings.stages:
-            _add(self._stages, (stage.node, stage.start, stage.end), stage, "compute_s")
+            _add(self._stages, (stage.node, stage.start, stage.end), stage, "compute_s", "wall_s")
         for hop in timings.hops:
             key = (hop.sender, hop.receiver, hop.split, hop.codec)
             _add(self._hops, key, hop, "wire_bytes", "encode_s", "decode_s")

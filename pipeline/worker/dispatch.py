@@ -158,7 +158,7 @@ class Dispatcher:
         if not self._listener.has_room_for_results():
             return False
         candidates = self.router.home_lanes() if job.failure else self.router.open_lanes()
-        lane = lanes.choose(candidates, self._home_backlog)
+        lane = lanes.choose(candidates, self._home_backlog, self._model.setup.parallel_frames)
         if lane:
             self._launch(job, lane)
         return lane is not None
@@ -177,13 +177,13 @@ class Dispatcher:
             lane.progress_s = flight.started_s
         lane.frames += 1
         job.start()
-        runner, step = self._context.coder, None
+        pool, step = self._context.coder, None
         if lane.home_span:
             self._home_backlog += 1
-            runner, step = self._context.compute, self._model.reserve(lane.stages[0])
+            pool, step = self._context.compute, self._model.reserve(lane.stages[0])
         elif PICTURES_2 not in self._context.links.dialled[lane.peers[0]].features:
             step = self._model.prepare_for_old_peer
-        runner.run(partial(self._do_home_part, flight, step), partial(self._go_on, flight))
+        pool.run(partial(self._do_home_part, flight, step), partial(self._go_on, flight))
 
     def _do_home_part(self, flight: _Flight, step: Step | None) -> FrameTensors | Packed:
         """For a thread."""

@@ -14,6 +14,7 @@ import numpy as np
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Link
 from placerd.pipeline.describe import describe, preprocessing_for
+from placerd.pipeline.engines.setups import usual_setup
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol.link_messages import (
@@ -141,10 +142,11 @@ class HeadWorker:
         model_id = await context.load(lambda: context.store.add(path, loaded_id=settings.model_id))
         graph = await context.load(lambda: context.store.open(model_id, settings.input_shapes))
         context.check_timeable(model_id)
+        setup = await context.load(lambda: usual_setup(settings, graph))
         profile = await context.load(
             lambda: profiler.profile_model(
                 graph,
-                threads=settings.threads,
+                threads=setup.lone_threads,
                 providers=settings.providers,
                 cache_dir=Path(settings.state_dir) / "profiles",
                 clock_ratio=context.orders.clock_ratio,
@@ -161,6 +163,7 @@ class HeadWorker:
             graph,
             preprocessing,
             context,
+            setup=setup,
             usual_s=profile.time_ms(0, profile.block_count) / 1000,
             on_change=self._pump,
             on_damaged=_restart_to_store_again,

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from placerd.core.plan import Span, Stage
 from placerd.pipeline.protocol.link_messages import FrameTimings
 
-# One frame computing and one behind it keep the head's cores busy; more would only wait.
-HOME_BACKLOG_FRAMES = 2
+# A frame in each slot and this many behind them keep the head's cores busy; more would only wait.
+QUEUED_HOME_FRAMES = 1
 # A route that could not take its share is owed about this many frames later.
 MAX_CREDIT_FRAMES = 2.0
 # Beyond the frames that a route needs to keep its slowest part busy, for jitter.
@@ -32,6 +32,7 @@ class Lane:
         self.progress_s = 0.0
         self._overlap = float(len(stages))
         self._slowest_s = 0.0
+        self._slots = len(stages)
 
     def shares_peer(self, other: "Lane") -> bool:
         return not set(self.peers).isdisjoint(other.peers)
@@ -45,7 +46,9 @@ class Lane:
         rivals = (lane for lane in lanes if lane is not self and self.shares_peer(lane))
         held_up_s = max((lane._slowest_s for lane in rivals), default=0.0)
         behind = held_up_s / self._slowest_s if self._slowest_s else 0.0
-        return min(math.ceil(self._overlap + behind + SPARE_FRAMES), 2 * len(self.stages) + 3)
+        return min(
+            math.ceil(self._overlap + behind + SPARE_FRAMES), self._slots + len(self.stages) + 3
+        )
 
     def learn(self, timings: FrameTimings, *, wait_s: float) -> None:
         """Little's law: a frame's time on an empty route, over the time of the slowest part.
@@ -56,6 +59,8 @@ class Lane:
         links = {(link.sender, link.receiver): link for link in timings.links}
         for stage in timings.stages:
             busy_s[stage.node] += stage.compute_s
+        # Under load a frame shares each node with those in its other slots, and stays longer.
+        sharing_s = sum(stage.compute_s * (stage.slots - 1) for stage in timings.stages)
         for hop in timings.hops:
             busy_s[hop.sender] += hop.encode_s
             busy_s[hop.receiver] += hop.decode_s
@@ -63,19 +68,21 @@ class Lane:
             if link and link.bandwidth_bytes_per_s > 0:
                 busy_s[link] += hop.wire_bytes / link.bandwidth_bytes_per_s
         round_trip_s = max((link.round_trip_ms / 1000 for link in timings.links), default=0.0)
-        transit_s = wait_s + len(timings.hops) * round_trip_s / 2 + sum(busy_s.values())
+        flight_s = len(timings.hops) * round_trip_s / 2
+        transit_s = wait_s + flight_s + sharing_s + sum(busy_s.values())
+        self._slots = sum(stage.slots for stage in timings.stages)
         slowest_s = max([*busy_s.values(), 1e-6])
         overlap = transit_s / slowest_s
         self._slowest_s += SMOOTHING * (slowest_s - self._slowest_s)
         self._overlap += SMOOTHING * (min(max(1.0, overlap), 100.0) - self._overlap)
 
 
-def choose(lanes: Sequence[Lane], home_backlog: int) -> Lane | None:
+def choose(lanes: Sequence[Lane], home_backlog: int, home_slots: int = 1) -> Lane | None:
     """The lane whose turn it is, or else the next one that has room and may pass."""
     total = sum(lane.share for lane in lanes)
     passed: list[Lane] = []
     for lane in sorted(lanes, key=lambda lane: -lane.credit - lane.share / total):
-        full_here = lane.home_span and home_backlog >= HOME_BACKLOG_FRAMES
+        full_here = lane.home_span and home_backlog >= home_slots + QUEUED_HOME_FRAMES
         full = full_here or (lane.peers and lane.frames >= lane.window(lanes))
         if not full and all(map(lane.may_pass, passed)):
             _settle(lanes, lane, total)

@@ -87,7 +87,7 @@ class Reprofiler:
                 graph,
                 frame,
                 preprocessing=self._preprocessing,
-                threads=settings.threads,
+                threads=self._model.setup.lone_threads,
                 providers=settings.providers,
             )
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
+from placerd.pipeline.engines.setups import usual_setup
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol.link_messages import (
@@ -210,9 +211,10 @@ class PeerService:
             self._download = None
         graph = await context.load(lambda: context.store.open(offer.model_id, offer.input_shapes))
         context.check_timeable(offer.model_id)
+        setup = await context.load(lambda: usual_setup(settings, graph))
         span, time_ms = await context.load(
             lambda: profiler.time_sample(
-                graph, threads=settings.threads, providers=settings.providers, watch=context.watch
+                graph, threads=setup.lone_threads, providers=settings.providers, watch=context.watch
             )
         )
         self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=context.orders.clock_ratio)
@@ -221,6 +223,7 @@ class PeerService:
             graph,
             offer.preprocessing,
             context,
+            setup=setup,
             usual_s=time_ms / 1000 * sum(work) / sum(work[slice(*span)]),
             on_damaged=lambda: self._switch_to(self._offer),
         )

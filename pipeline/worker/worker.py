@@ -111,8 +111,8 @@ class Worker:
         assert run.reason
         log.error("restarting the worker, because a run will not end: %s", run.reason)
         self._channel.send(RunStuck(run.reason, None if run.is_frame else run.model_id))
-        for runner in (self._context.compute, self._context.coder):
-            runner.give_up(run.thread_id, RunEndedError(run.reason))
+        for pool in (self._context.compute, self._context.coder):
+            pool.give_up(run.thread_id, RunEndedError(run.reason))
         self._report_due.set()
         await asyncio.sleep(LAST_WORDS_S)
         os._exit(1)

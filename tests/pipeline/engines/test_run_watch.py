@@ -14,10 +14,11 @@ from tests.support.waiting import wait_for
 
 def seconds_until_ended(monkeypatch, *, cpu_share, max_run_s=None, usual_s=0.01, **options):
     """On a clock that ticks once a second, for a run that gets this share of a core."""
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
     watch, started_s = RunWatch(max_run_s), time.monotonic()
     with Run(watch, usual_s=usual_s, model_id="m", **options) as run:
         for second in range(10_000):
-            monkeypatch.setattr(time, "clock_gettime", lambda _, s=second: s * cpu_share)
+            monkeypatch.setattr(time, "process_time", lambda s=second: s * cpu_share)
             watch.tick(started_s + second)
             if run.options.terminate:
                 return second

@@ -38,7 +38,7 @@ def board(monkeypatch):
             super().__init__(graph, span, **options)
             board.built.append(span)
 
-        def run(self, tensors):
+        def run(self, tensors, options=None):
             fused = self.span[1] - self.span[0] > 1
             board.cpu_s += sum(BLOCK_CPU_MS[slice(*self.span)]) * (0.75 if fused else 1) / 1000
             if fused and board.stalls_s:

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from placerd.core.observation import HopSample, Link, StageSample
 from placerd.core.plan import Route
 from placerd.pipeline.protocol.link_messages import FrameTimings
-from placerd.pipeline.worker.lanes import HOME_BACKLOG_FRAMES, Lane, choose
+from placerd.pipeline.worker.lanes import QUEUED_HOME_FRAMES, Lane, choose
+
+HOME_BACKLOG_FRAMES = 1 + QUEUED_HOME_FRAMES
 
 
 def lane(split, *, peer="peer", share=1.0):
