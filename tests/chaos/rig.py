@@ -6,17 +6,24 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pytest
+from PIL import Image
 
+from placerd.pipeline import Client, FrameError
 from tests.chaos.lan import Lan
+from tests.support.boards import set_temperature
 from tests.support.cluster import Cluster
-from tests.support.models import tiny_cnn
+from tests.support.models import random_frame, tiny_cnn
 from tests.support.system import unavailable
 from tests.support.waiting import wait_for
 
 HEAD, PEERS = "head", ("left", "right")
+PICTURES_PER_FAULT = 30
 YEAR_S = 365 * 24 * 3600
 
 
@@ -28,6 +35,8 @@ class Rig(contextlib.ExitStack):
             disks = stack.enter_context(contextlib.ExitStack())
             self.cluster = stack.enter_context(Cluster(host=broker.host, prefix=broker.prefix))
             self.model = tiny_cnn(self.cluster.folder / "tiny.onnx")
+            self.pictures = self.cluster.folder / "pictures"
+            self.pictures.mkdir()
             self.state = {name: disks.enter_context(_small_disk()) for name in (HEAD, *PEERS)}
             self.nodes = {name: self._start(name) for name in (HEAD, *PEERS)}
             self.head = self.nodes[HEAD]
@@ -50,6 +59,7 @@ class Rig(contextlib.ExitStack):
             node={"state_dir": self.state[name]},
             control={"period_s": 1.0},
             pipeline={"model": self.model if name == HEAD else None},
+            source={"uri": self.pictures, "watch": True} if name == HEAD else {},
             cluster={"listen": "0.0.0.0:10848"},
         )
 
@@ -133,9 +143,99 @@ class Rig(contextlib.ExitStack):
         offset.replace(self._clock_file(name))
         yield
 
+    def stored_model_damaged(self, name):
+        with self._stored_model(name).open("r+b") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(size // 2)
+            file.write(bytes(size - size // 2))
+        yield
+
+    def stored_models_deleted(self, peer):
+        for name in (HEAD, peer):
+            self._stored_model(name).unlink()
+        yield from self.worker_killed(peer)
+
+    def model_file_replaced(self, name):
+        self._stored_model(name)
+        tiny_cnn(self.model, seed=1)
+        pid = self._worker_pid(name)
+        yield from self.worker_killed(name)
+        self._wait_for_a_new_worker(name, pid)
+        tiny_cnn(self.model)
+
+    def sensor_blocked(self, name):
+        node = self.nodes[name]
+        sensor = node.root / "sys/class/thermal/thermal_zone0/temp"
+        sensor.unlink()
+        os.mkfifo(sensor)
+        node.wait_until(lambda status: status["guard"] == "no_temperature")
+        yield
+        sensor.unlink()
+        set_temperature(node.root, 45)
+
+    def reload_flood(self, name):
+        until_s = time.monotonic() + 1.5
+        while time.monotonic() < until_s:
+            self.nodes[name].process.send_signal(signal.SIGHUP)
+        yield
+
+    def bad_frames(self, _name):
+        with Client(self.head.socket) as client:
+            for frame in ({"input": np.zeros((1, 3, 2000, 2000), np.float32)}, b"no picture"):
+                with pytest.raises(FrameError):
+                    client.infer(frame)
+        yield
+
+    def idle_clients(self, _name):
+        with contextlib.ExitStack() as clients:
+            for _ in range(150):
+                clients.enter_context(Client(self.head.socket)).infer(random_frame())
+            yield
+
+    def broker_slow(self, _name):
+        broker = self.lan.hosts["broker"].host
+        with self.lan.dropping(f"ip daddr {broker} limit rate over 20 kbytes/second"):
+            yield
+
+    def source_killed(self, _name):
+        """Each of the pictures that it was working on must still be published, and once."""
+        self.head.wait_until(lambda status: status["broker_connected"])
+        wanted = len(list(self.pictures.iterdir())) + PICTURES_PER_FAULT
+        for number in range(wanted - PICTURES_PER_FAULT, wanted):
+            Image.new("RGB", (40, 30), (number % 256, 0, 0)).save(self.pictures / f"{number}.png")
+        self.head.wait_until(lambda status: _published(status) > wanted - PICTURES_PER_FAULT)
+        for child in psutil.Process(self.head.process.pid).children():
+            if "placerd.pipeline.source.source" in child.cmdline():
+                child.kill()
+        yield
+        self.head.wait_until(lambda status: _published(status) >= wanted)
+
+    def check_that_each_picture_was_published_once(self):
+        counts = self.head.status()["sources"]["default"]["frames"]
+        pictures = len(list(self.pictures.iterdir()))
+        assert counts == {"published": pictures, "failed": 0, "dropped": 0, "lost": 0}
+
+    def _stored_model(self, name):
+        """An earlier fault may have left the node without one, until its worker restarts."""
+        if not list(self.state[name].glob("models/[0-9a-f]*")):
+            pid = self._worker_pid(name)
+            os.kill(pid, signal.SIGKILL)
+            self._wait_for_a_new_worker(name, pid)
+        return wait_for(lambda: next(self.state[name].glob("models/[0-9a-f]*"), None))
+
+    def _wait_for_a_new_worker(self, name, old_pid):
+        status = self.nodes[name].wait_until(lambda s: s["worker_pid"] not in (old_pid, None))
+        count = "delivered" if name == HEAD else "computed_here"
+        # More than the old worker's last report can hold.
+        self.nodes[name].wait_until(lambda s: s["frames"][count] > status["frames"][count] + 100)
+
     def _empty_caches(self, name):
         for folder in self.state[name].iterdir():
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _published(status):
+    return status["sources"]["default"]["frames"]["published"]
 
 
 def _frozen(*pids):

@@ -1,4 +1,4 @@
-"""Seeded faults under load. `make chaos` runs the long one, and prints the recovery times."""
+"""Seeded faults under load. `make chaos` runs the long one, and checks the recovery times."""
 
 import contextlib
 import itertools
@@ -30,7 +30,23 @@ VICTIMS = {
     "peers_parted": ("peers",),
     "packet_loss": ("all",),
     "disk_read_only": ANY_NODE,
+    "stored_model_damaged": ANY_NODE,
+    "stored_models_deleted": PEERS,
+    "model_file_replaced": (HEAD,),
+    "sensor_blocked": ANY_NODE,
+    "reload_flood": ANY_NODE,
+    "bad_frames": (HEAD,),
+    "idle_clients": (HEAD,),
+    "broker_slow": ("broker",),
+    "source_killed": (HEAD,),
 }
+# These hold on a machine that does nothing else. A link is given up after 2 s of silence.
+MAX_WAIT_S = 5
+# These may end the head's own worker. It gets 3 s if frozen, and its successor loads the model.
+MAX_WAIT_FOR_A_WORKER_S = 12
+WORKER_FAULTS = ("worker_", "disk_", "stored_model", "model_file_")
+# A lease that has run out takes 5 s more.
+MAX_RETURN_S = 15
 FRAMES_PER_S = 100
 # More than can be under way, so these results were all computed after the fault.
 FRESH_FRAMES = 100
@@ -93,6 +109,7 @@ def run_faults(count, seed):
                 victim = rng.choice(VICTIMS[kind])
                 print(f"{time.strftime('%T')} fault {number}: {kind}, {victim}", flush=True)
                 outcomes[kind].append(inflict(rig, load, kind, victim, rng))
+        rig.check_that_each_picture_was_published_once()
         for node in rig.nodes.values():
             assert node.stop() == 0
             assert limits_khz(node.root) == {"policy0": (600_000, 1_500_000)}
@@ -110,9 +127,13 @@ def test_a_few_faults_lose_no_frame(count):
 @pytest.mark.slow
 @pytest.mark.timeout(0)
 def test_many_faults_lose_no_frame():
-    outcomes = run_faults(int(os.environ.get("FAULTS", "210")), int(os.environ.get("SEED", "1")))
-    print(f"{'fault':16}{'count':>6}{'longest wait, s':>18}{'peers in use after, s':>24}")
+    outcomes = run_faults(
+        int(os.environ.get("FAULTS", 4 * len(VICTIMS))), int(os.environ.get("SEED", "1"))
+    )
+    print(f"{'fault':22}{'count':>6}{'longest wait, s':>18}{'peers in use after, s':>24}")
     for kind, rows in outcomes.items():
         waits_s, returns_s = zip(*rows, strict=True)
-        print(f"{kind:16}{len(rows):6}{max(waits_s):18.1f}{max(returns_s):24.1f}")
-    assert outcomes
+        print(f"{kind:22}{len(rows):6}{max(waits_s):18.1f}{max(returns_s):24.1f}")
+    for kind, rows in outcomes.items():
+        max_wait_s = MAX_WAIT_FOR_A_WORKER_S if kind.startswith(WORKER_FAULTS) else MAX_WAIT_S
+        assert all(wait_s <= max_wait_s and back_s <= MAX_RETURN_S for wait_s, back_s in rows), kind
