@@ -43,7 +43,7 @@ def board(monkeypatch):
             board.cpu_s += sum(BLOCK_CPU_MS[slice(*self.span)]) * (0.75 if fused else 1) / 1000
             if fused and board.stalls_s:
                 board.stalled_s += board.stalls_s.pop(0)
-            return super().run(tensors)
+            return super().run(tensors, options)
 
     def wall_s():
         running_s = board.duty * 0.02
