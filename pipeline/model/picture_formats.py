@@ -58,7 +58,7 @@ _UNREAD = {
     rb".{0,200}<svg": f"SVG is not read; {_CONVERT}",
     rb"v/1\x01": f"OpenEXR is not read; {_CONVERT}",
     rb".{4}ftypcrx |FUJIFILM|IIR[OS]|IIU\0": _RAW,
-    rb"\Z": "the file is empty",
+    rb"\Z": "the file is empty, where a picture such as a JPEG or PNG should be",
 }
 _MAX_ICON_SIDE = 1024
 

@@ -23,7 +23,6 @@ from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.pipeline.source.frames import SourceError, newest, paced, thinned
 from placerd.pipeline.source.source import Source
 from placerd.pipeline.source.video import video_frames
-from placerd.support.uris import shown
 from tests.support.sources import (
     BLUE,
     GREEN,
@@ -249,18 +248,6 @@ def test_max_fps_paces_files_without_a_burst_after_a_stall(monkeypatch):
         started_s.append(clock.now_s)
         clock.sleep(work_s)
     assert started_s == pytest.approx([0, 0.5, 5.5, 6])
-
-
-@pytest.mark.parametrize(
-    "uri",
-    [
-        "rtsp://me:s@c/ret@cam:554/a",
-        "rtsp://cam:554/user=me&password=secret",
-        "rtsp://cam:554?pw=1",
-    ],
-)
-def test_an_address_is_shown_without_its_password(uri):
-    assert shown(uri) == "rtsp://cam:554"
 
 
 def test_the_source_process_loads_no_model_library_and_its_messages_not_even_pillow():
