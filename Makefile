@@ -8,11 +8,11 @@ CUDA_VENV ?= build/cuda-venv
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
 # The extras that install.sh installs.
-INSTALLED_EXTRAS := video
+INSTALLED_EXTRAS := serve video
 # The extras whose lower bounds `make test-oldest` tries.
-BOUNDED_EXTRAS := demo sim video
+BOUNDED_EXTRAS := demo serve sim video
 
-PACKAGES := admin agents cli controllers core daemon demo pipeline simulation support
+PACKAGES := admin agents cli controllers core daemon demo pipeline simulation support web
 SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
 FUZZED := tests/core/test_signing.py tests/daemon/commands/test_gate.py \
 	tests/daemon/mqtt/test_protocol.py tests/pipeline/protocol/test_wire.py tests/pipeline/protocol/test_codecs.py

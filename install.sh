@@ -121,7 +121,7 @@ tar -C "$here" --anchored --exclude='./.?*' --exclude=./build \
 # Only tested versions, also of the build's own tool: pip would give an isolated build the newest.
 tested=(--only-binary :all: --constraint "$TMPDIR/source/constraints.txt")
 pip install "${tested[@]}" setuptools
-pip install "${tested[@]}" --no-build-isolation "$TMPDIR/source[video]"
+pip install "${tested[@]}" --no-build-isolation "$TMPDIR/source[serve,video]"
 "$venv/bin/python" -I -c 'import onnxruntime' || fail "ONNX Runtime does not run on this CPU."
 
 if ! $lean; then
