@@ -4,6 +4,7 @@ It connects to the source's preview socket and sends the `serial` that it alread
 text. The source answers with one `PreviewFrame` in MessagePack, or with nothing if it has no other.
 """
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,6 @@ class PreviewFrame(Struct, frozen=True, kw_only=True):
     shape: tuple[int, ...] | None = None
 
 
-def preview_socket(runtime_dir: Path, source_index: int) -> Path:
-    """By the source's place in the config, since its name may be too long for a socket's path."""
-    return runtime_dir / f"src{source_index}.sock"
+def preview_socket(runtime_dir: Path, source: str) -> Path:
+    """Its name is no longer than `control.sock`, for which the config makes sure there is room."""
+    return runtime_dir / f"{hashlib.sha256(source.encode()).hexdigest()[:8]}.src"
