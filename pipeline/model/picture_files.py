@@ -18,6 +18,9 @@ from placerd.pipeline.protocol.codecs import Array
 MAX_PIXELS = 64_000_000
 # A picture larger than a 4K frame is scaled down while it is converted, to save a full copy.
 MAX_COPIED_PIXELS = 9_000_000
+# A large picture is decoded at no less than this many times the wanted size, so that the resize
+# that follows still smooths it as it would have.
+USUAL_MARGIN_RATIO = 2.0
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 # What a format's decoder holds beside the picture, in bytes for each pixel: measured, and rounded
@@ -43,13 +46,15 @@ def upright_size(file: bytes) -> Size:
         return (height, width) if _orientation(picture) in _QUARTER_TURNS else (width, height)
 
 
-def open_picture(array: Array, *, at_least: Size | None = None) -> Image.Image:
+def open_picture(
+    array: Array, *, at_least: Size | None = None, margin_ratio: float = USUAL_MARGIN_RATIO
+) -> Image.Image:
     """Upright and in RGB. With `at_least`, a large picture may come at a smaller size."""
     if _is_pixels(array):
         return Image.fromarray(array)
     with _explained():
         picture = _header(array)
-        _draft(picture, at_least)
+        _draft(picture, at_least, margin_ratio)
         picture.load()
         if not is_rgb(picture):
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
@@ -86,13 +91,19 @@ def decoding_bytes(array: Array, *, at_least: Size | None = None) -> int:
         return total + copies * 4 * width * height + _resizing_bytes((width, height), at_least)
 
 
-def is_plain(array: Array) -> bool:
+def is_plain(
+    array: Array, *, at_least: Size | None = None, margin_ratio: float = USUAL_MARGIN_RATIO
+) -> bool:
     """Whether every version of placerd decodes this picture to the same pixels."""
     if _is_pixels(array):
         return True
     try:
-        picture = _header(array)
+        picture, as_released = _header(array), _header(array)
     except InputError:
+        return False
+    _draft(picture, at_least, margin_ratio)
+    _draft(as_released, at_least)
+    if picture.size != as_released.size:
         return False
     released = picture.format in RELEASED_FORMATS or isinstance(picture, JpegImageFile)
     return released and not is_deep(picture) and not _is_scaled_down(picture)
@@ -132,15 +143,16 @@ def _orientation(picture: Image.Image) -> object:
     return Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
 
 
-def _least_side(at_least: Size) -> int:
-    """Twice what is wanted, so that the resize that follows still smooths as it would have."""
-    return 2 * max(at_least)
+def _least_side(at_least: Size, margin_ratio: float = USUAL_MARGIN_RATIO) -> int:
+    return round(margin_ratio * max(at_least))
 
 
-def _draft(picture: Image.Image, at_least: Size | None) -> None:
+def _draft(
+    picture: Image.Image, at_least: Size | None, margin_ratio: float = USUAL_MARGIN_RATIO
+) -> None:
     """Have a JPEG decoded at a half, a quarter or an eighth of its size."""
     if at_least:
-        picture.draft("RGB", (_least_side(at_least),) * 2)
+        picture.draft("RGB", (_least_side(at_least, margin_ratio),) * 2)
 
 
 def _is_scaled_down(picture: Image.Image) -> bool:

@@ -21,10 +21,9 @@ def resize_linear(
 ) -> Image.Image:
     """That part of an RGB picture, given as x0, y0, x1, y1, at the new size."""
     width, height = size
-    for factor in (1, 2):
-        # The same pixels, several times sooner.
-        if part == (0, 0, factor * width, factor * height):
-            return picture.reduce(factor, (0, 0, factor * width, factor * height))
+    factor = int(part[2] // width)
+    if factor and part == (0, 0, factor * width, factor * height):
+        return _shrink(picture, size, factor)
     columns, across = _neighbours(part[0], part[2], width, picture.width)
     rows, down = _neighbours(part[1], part[3], height, picture.height)
     # A row is treated as one run of red, green and blue values.
@@ -41,6 +40,19 @@ def resize_linear(
         mixed = (mixed >> 4) * down[:, strip, None] >> 16
         resized[strip] = (mixed[0] + mixed[1] + 2) >> 2
     return Image.fromarray(resized.reshape(height, width, 3))
+
+
+def _shrink(picture: Image.Image, size: Size, factor: int) -> Image.Image:
+    """The same pixels for a whole factor, several times sooner. Cameras' sizes mostly give one.
+
+    Each new pixel is the middle one of its square of old ones, or the mean of the middle four.
+    """
+    first = (factor - 1) // 2
+    if factor % 2 == 0:
+        right, bottom = (factor * side - first for side in size)
+        picture, factor, first = picture.reduce(2, (first, first, right, bottom)), factor // 2, 0
+    offset = first + 0.5 - factor / 2
+    return picture.transform(size, Image.Transform.AFFINE, (factor, 0, offset, 0, factor, offset))
 
 
 def _neighbours(start: float, end: float, count: int, limit: int) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from placerd.pipeline.model.errors import InputError
 from placerd.pipeline.model.graph import ModelGraph
-from placerd.pipeline.model.picture_files import open_picture
+from placerd.pipeline.model.picture_files import USUAL_MARGIN_RATIO, is_plain, open_picture
 from placerd.pipeline.model.picture_geometry import Size, place
 from placerd.pipeline.model.picture_resize import resize_linear
 from placerd.pipeline.protocol.codecs import Array, Tensors
@@ -19,6 +19,9 @@ from placerd.pipeline.protocol.wire_arrays import PICTURE as PICTURE
 
 # The grey with which YOLO models are trained.
 LETTERBOX_GREY = (114, 114, 114)
+# A classifier's 224 pixels then come from a 720p JPEG decoded at half its size, in half the time.
+# Scores move about as far as they do when the picture is saved again at another quality.
+CLASSIFIER_MARGIN_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,19 @@ def preprocess(tensors: Tensors, graph: ModelGraph, settings: Preprocessing) -> 
     if wanted is None:
         inputs = ", ".join(map(str, graph.inputs))
         raise InputError(f"got a picture, but the model expects {inputs}")
-    picture = _fit(open_picture(tensors[PICTURE], at_least=wanted.size), wanted.size, settings)
+    opened = open_picture(tensors[PICTURE], at_least=wanted.size, margin_ratio=_margin(settings))
+    picture = _fit(opened, wanted.size, settings)
     sizes = {
         s.name: np.array([wanted.size], s.dtype) for s in graph.inputs if s.name != wanted.name
     }
     return {wanted.name: as_tensor(picture, wanted, settings), **sizes}
+
+
+def suits_old_peer(picture: Array, wanted: PictureInput, settings: Preprocessing) -> bool:
+    """Whether a peer that runs 0.1.0 would make the same input of this picture."""
+    return not settings.needs_new_peer and is_plain(
+        picture, at_least=wanted.size, margin_ratio=_margin(settings)
+    )
 
 
 def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessing) -> Array:
@@ -81,6 +92,11 @@ def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessin
         planes = planes.astype(np.int16) - 128
     laid_out = planes if wanted.channels_first else planes.transpose(1, 2, 0)
     return np.ascontiguousarray(laid_out[np.newaxis], wanted.dtype)
+
+
+def _margin(settings: Preprocessing) -> float:
+    is_for_classifier = settings.antialias and settings.resize != "letterbox"
+    return CLASSIFIER_MARGIN_RATIO if is_for_classifier else USUAL_MARGIN_RATIO
 
 
 def _fit(picture: Image.Image, size: Size, settings: Preprocessing) -> Image.Image:

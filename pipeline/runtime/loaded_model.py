@@ -139,11 +139,13 @@ class LoadedModel:
 
     def prepare_for_old_peer(self, frame: FrameTensors) -> FrameTensors:
         """For a thread. Makes the input here of a picture that 0.1.0 would prepare differently."""
-        if not pictures.is_picture(frame.tensors):
+        if self._picture is None or not pictures.is_picture(frame.tensors):
             return frame
-        decoding_bytes = self.decoding_bytes(frame.tensors)
-        is_plain = picture_files.is_plain(frame.tensors[pictures.PICTURE])
-        if is_plain and not self._preprocessing.needs_new_peer:
+        decoding_bytes, picture = (
+            self.decoding_bytes(frame.tensors),
+            frame.tensors[pictures.PICTURE],
+        )
+        if pictures.suits_old_peer(picture, self._picture, self._preprocessing):
             return frame
         with self._context.memory.working(decoding_bytes):
             return FrameTensors(self._prepare(frame.tensors, decoding_bytes), frame.timings)

@@ -8,7 +8,8 @@ from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.model import picture_files
 from placerd.pipeline.model.errors import InputError
 from placerd.pipeline.model.picture_geometry import place
-from placerd.pipeline.model.pictures import PICTURE, preprocess
+from placerd.pipeline.model.picture_resize import resize_linear
+from placerd.pipeline.model.pictures import PICTURE, picture_input, preprocess, suits_old_peer
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.source.frames import file_content
 from tests.support import models, resnet
@@ -142,3 +143,27 @@ def test_a_model_that_takes_no_picture_says_what_it_takes(taking):
     assert preprocess(frame, graph, Preprocessing()) is frame
     with pytest.raises(InputError, match=r"expects 'input': float32\[1, 8\]"):
         fed(np.zeros((4, 4, 3), np.uint8), graph)
+
+
+@pytest.mark.parametrize("factor", range(1, 7))
+def test_shrinking_by_a_whole_factor_takes_the_middle_pixels(factor):
+    pixels = np.random.default_rng(factor).integers(256, size=(5 * factor, 7 * factor, 3))
+    middle = [(factor - 1) // 2, factor // 2]
+    squares = pixels.reshape(5, factor, 7, factor, 3)[:, middle][:, :, :, middle]
+    picture = Image.fromarray(pixels.astype(np.uint8))
+    shrunk = resize_linear(picture, (7, 5), (0, 0, *picture.size))
+    np.testing.assert_array_equal(shrunk, (squares.sum((1, 3)) + 2) // 4)
+
+
+def test_a_720p_jpeg_is_decoded_at_half_its_size_for_a_classifier_alone(taking):
+    graph = taking((1, 3, 224, 224))
+    with Image.open(resnet.cat_picture()) as cat:
+        jpeg = saved(cat.resize((1280, 720)), "JPEG")
+    whole = np.asarray(Image.open(io.BytesIO(jpeg.tobytes())))
+    levels = 255 * np.abs(fed(jpeg, graph, **PLAIN) - fed(whole, graph, **PLAIN))
+    assert 0 < levels.mean() < 1
+    assert not suits_old_peer(jpeg, picture_input(graph), Preprocessing())
+
+    for_detector = {"resize": "letterbox"}
+    np.testing.assert_array_equal(*(fed(each, graph, **for_detector) for each in (jpeg, whole)))
+    assert suits_old_peer(jpeg, picture_input(graph), Preprocessing(**for_detector))
