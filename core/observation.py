@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from placerd.core.board import BoardState
+from placerd.core.board import BoardState, Clocks
 from placerd.core.plan import Codec, Pin, Plan, Precision, Span
 from placerd.core.profile import ModelProfile
 
@@ -38,6 +38,10 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """Stages that failed to load there, or that keep killing its worker."""
     stale: bool = False
     """`board` is old news."""
+    share: float = 1.0
+    """The part of the board's time that this model may use. Other models have the rest."""
+    others_clocks: Clocks | None = None
+    """The levels that other models on the board ask for. A plan cannot set lower ones."""
 
 
 class Link(Struct, frozen=True, kw_only=True):
@@ -98,6 +102,10 @@ class Traffic(Struct, frozen=True, kw_only=True):
     """From setting out on a route to the result, summed over the delivered frames."""
     stages: tuple[StageSample, ...] = ()
     hops: tuple[HopSample, ...] = ()
+    waiting_s: float = 0.0
+    """From arriving to setting out on a route, summed over the delivered frames."""
+    backlog_frames: int = 0
+    """Waiting at the head for room on a route when the window ended."""
 
     @property
     def fps(self) -> float:
@@ -106,6 +114,12 @@ class Traffic(Struct, frozen=True, kw_only=True):
     @property
     def latency_ms(self) -> float | None:
         return 1000 * self.latency_s / self.delivered_frames if self.delivered_frames else None
+
+    @property
+    def arrival_latency_ms(self) -> float | None:
+        """The mean time from a frame's arrival to its result."""
+        total_s = self.waiting_s + self.latency_s
+        return 1000 * total_s / self.delivered_frames if self.delivered_frames else None
 
     def __add__(self, later: "Traffic") -> "Traffic":
         return Traffic(
@@ -116,6 +130,8 @@ class Traffic(Struct, frozen=True, kw_only=True):
             latency_s=self.latency_s + later.latency_s,
             stages=self.stages + later.stages,
             hops=self.hops + later.hops,
+            waiting_s=self.waiting_s + later.waiting_s,
+            backlog_frames=later.backlog_frames if later.window_s else self.backlog_frames,
         )
 
 

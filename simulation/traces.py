@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -44,18 +44,26 @@ class Trace(Struct, frozen=True):
         shifted_s = tuple(start_s - starts_s[0] for start_s in starts_s)
         return Trace(shifted_s, self.values[index:] + self.values[:index], self.length_s)
 
+    def scaled(self, factor: float) -> "Trace":
+        return Trace(self.starts_s, tuple(factor * value for value in self.values), self.length_s)
+
     def mean(self, start_s: float, duration_s: float) -> float:
+        return (
+            sum(held_s * value for held_s, value in self.pieces(start_s, duration_s)) / duration_s
+        )
+
+    def pieces(self, start_s: float, duration_s: float) -> Iterator[tuple[float, float]]:
+        """For how long each value holds within that time, and the value."""
         offset_s = start_s % self.length_s
         index = bisect.bisect_right(self.starts_s, offset_s) - 1
-        total, left_s = 0.0, duration_s
+        left_s = duration_s
         while left_s > 1e-9:
             following = (index + 1) % len(self.values)
             end_s = self.starts_s[following] if following else self.length_s
             held_s = min(left_s, end_s - offset_s)
-            total += held_s * self.values[index]
+            yield held_s, self.values[index]
             left_s -= held_s
             index, offset_s = following, self.starts_s[following]
-        return total / duration_s
 
 
 class LinkKind(Struct, frozen=True):
@@ -133,9 +141,14 @@ def _trace(path: Path, rows: list[Row]) -> Trace:
                 f"{path}, line {samples[0].line}: a second rate for time {time_s:g}; "
                 "tell several traces apart with a column named trace"
             )
-    times_s = sorted(mbps_by_time)
+    return trace_of(mbps_by_time)
+
+
+def trace_of(values_by_time: dict[float, float]) -> Trace:
+    """It starts with the earliest sample, and the last one holds for the usual step."""
+    times_s = sorted(values_by_time)
     starts_s = tuple(time_s - times_s[0] for time_s in times_s)
-    values = tuple(mbps_by_time[time_s] for time_s in times_s)
+    values = tuple(values_by_time[time_s] for time_s in times_s)
     if len(values) == 1:
         return Trace.constant(values[0])
     usual_step_s = statistics.median(b - a for a, b in itertools.pairwise(starts_s))
