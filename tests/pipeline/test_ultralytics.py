@@ -1,11 +1,6 @@
 """Ultralytics' real exports against its own predictions: `make test-ultralytics`."""
 
 import json
-import os
-import subprocess
-import sys
-import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,27 +9,18 @@ from PIL import Image
 from placerd.core.plan import Route, Stage
 from placerd.pipeline.model.picture_geometry import place
 from placerd.pipeline.results import ResultReader
-from tests.support import resnet, ultralytics_exports
 from tests.support.detectors import filled
+from tests.support.ultralytics_exports import EXPORTS, FOLDER, exported
 from tests.support.workers import follow, lease, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
-SCRIPT = Path(ultralytics_exports.__file__)
-FOLDER = resnet.CACHE / f"ultralytics-{zlib.crc32(SCRIPT.read_bytes()):08x}"
 MAX_ERROR_PIXELS = 2
 MAX_SCORE_ERROR = 0.002
 MIN_MASK_OVERLAP = 0.9
 
 
-def exported(name):
-    if not (FOLDER / f"{name}.json").exists():
-        python = os.environ.get("PLACERD_EXPORT_PYTHON", sys.executable)
-        subprocess.run([python, "-P", SCRIPT, FOLDER, name], check=True)
-    return FOLDER / f"{name}.onnx"
-
-
-@pytest.mark.parametrize("name", ultralytics_exports.EXPORTS)
+@pytest.mark.parametrize("name", EXPORTS)
 def test_with_no_settings_it_finds_what_ultralytics_does_whole_and_split(name):
     with workers() as start:
         head, peer = start("head", model=exported(name)), start("peer")
@@ -61,7 +47,7 @@ def compare(name, client, how):
         assert len(found) == len(expected) > 0
         for index, theirs in enumerate(expected):
             ours = take_nearest(found, theirs, size)
-            assert ours["label"] == f"thing {theirs['class']}"
+            assert ours["label"] == theirs["label"]
             assert ours["score"] == pytest.approx(theirs["score"], abs=MAX_SCORE_ERROR)
             errors.append(error_pixels(ours, theirs, size))
             if photograph in masks:
