@@ -39,6 +39,10 @@ pipeline:
   session_cache_mb: 512       # memory for stages that a later plan may want again
   max_run_s: auto             # one frame's run is ended after this; auto is far above the usual
 
+models:                       # several, by name. What one leaves out comes from the other sections
+#  people: {file: yolo11n.onnx, objective: latency, target_fps: 10}
+#  birds: {file: birds.onnx, task: classify, labels: birds.txt, objective: energy}
+
 source:                       # feeds the model with no code; results go to the MQTT topic `result`
   uri: null                   # a folder of pictures, a video file, /dev/video0 or rtsp://...
   max_fps: null

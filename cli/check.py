@@ -13,16 +13,19 @@ def check(config_path: Path | None, as_json: bool) -> None:
     """Validate the config and the files that it names."""
     from placerd.daemon.config.config import DEFAULT_CONFIG_PATH
     from placerd.daemon.config.file import load_config, masked
+    from placerd.daemon.config.models import models_of
     from placerd.daemon.config.secrets import read_key
     from placerd.pipeline.tasks_labels import read_labels
     from placerd.support.uris import ADDRESS_FIX, is_address, read_address
 
     config = load_config(config_path, check_files=True)
-    if config.source.labels:
+    label_files = {f"models.{name}": keys.get("labels") for name, keys in config.models.items()}
+    for section, labels in ({"source": config.source.labels} | label_files).items():
         try:
-            read_labels(config.source.labels)
+            if labels:
+                read_labels(labels)
         except PlacerdError as error:
-            raise ConfigError(f"source.labels: {error}") from None
+            raise ConfigError(f"{section}.labels: {error}") from None
     if (uri := config.source.uri) and is_address(uri) and not read_address(uri):
         # Not an error: the node starts all the same, and serves its clients and its peers.
         click.echo(f"Warning: source.uri is a mistyped address. {ADDRESS_FIX}", err=True)
@@ -32,7 +35,11 @@ def check(config_path: Path | None, as_json: bool) -> None:
 
     path = config_path or DEFAULT_CONFIG_PATH
     click.echo(f"{path} is valid." if path.exists() else f"There is no {path}; defaults apply.")
-    job = f"runs {config.pipeline.model}" if config.pipeline.model else "has no model"
+    files = [
+        f"{model.file} as {name}" if config.models else str(model.file)
+        for name, model in models_of(config).items()
+    ]
+    job = f"runs {', '.join(files)}" if files else "has no model"
     if not config.mqtt.host:
         company = "works alone, since mqtt.host is not set"
     elif read_key(config) is None:

@@ -1,5 +1,6 @@
 """The way in for frames. Needs only NumPy and the standard library."""
 
+import functools
 import json
 import os
 import threading
@@ -10,8 +11,8 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, UnavailableError
-from placerd.pipeline.client_session import Answer, Session
-from placerd.pipeline.protocol.wire_arrays import DESCRIPTION, PICTURE, Tensors
+from placerd.pipeline.client_session import Answer, Outputs, Session
+from placerd.pipeline.protocol.wire_arrays import DESCRIPTION, PICTURE
 
 DEFAULT_SOCKET = "/run/placerd/placerd.sock"
 MAX_IDLE_SESSIONS = 8
@@ -21,24 +22,31 @@ Frame = Mapping[str, np.ndarray[Any, Any]] | bytes | bytearray | memoryview | np
 
 
 class Client:
-    """Runs frames through the model of the placerd daemon on this machine.
+    """Runs frames through a model of the placerd daemon on this machine.
 
+    `model` is a name from the config's `models`. None means `default`, or the only model.
     Any number of threads may share one client. A frame is kept until it is answered, and sent
     again if the daemon or its worker restarts. `timeout_s` is per frame; None waits for ever.
     A client that is dropped without `close` hangs up when it is collected.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] = DEFAULT_SOCKET, *, timeout_s: float | None = 60.0
+        self,
+        path: str | os.PathLike[str] = DEFAULT_SOCKET,
+        *,
+        timeout_s: float | None = 60.0,
+        model: str | None = None,
     ) -> None:
         if timeout_s is not None and not timeout_s > 0:
             raise ValueError(f"timeout_s must be positive or None, not {timeout_s}")
-        self._path = os.fspath(path)
-        self._timeout_s = timeout_s
+        if not isinstance(model, str | None):
+            raise TypeError(f"model must be a name or None, not {_describe(model)}")
+        self.model = model
+        self._new_session = functools.partial(Session, os.fspath(path), timeout_s, model=model)
         self._lock = threading.Lock()
         self._closed = False
         # Each call in progress has a session to itself, so no caller waits on another's order.
-        self._idle = [Session(self._path, timeout_s, connect_now=True)]
+        self._idle = [self._new_session(connect_now=True)]
         self._busy: set[Session] = set()
         weakref.finalize(self, _close_all, self._idle).atexit = False
 
@@ -48,18 +56,30 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def infer(self, frame: Frame) -> Tensors:
+    def infer(self, frame: Frame) -> Outputs:
         """The model's outputs for one frame."""
         return self._ask(lambda session: _submit(session, frame))
 
-    def describe(self) -> dict[str, Any]:
-        """What the model takes and gives: its `inputs`, `outputs`, `task` and `labels`."""
-        answer = self._ask(lambda session: session.request({"type": "describe"}))
-        description: dict[str, Any] = json.loads(answer[DESCRIPTION].tobytes())
+    def describe(self, revision: str | None = None) -> dict[str, Any]:
+        """What the model takes and gives: its `inputs`, `outputs`, `task` and `labels`.
+
+        A reload may swap the model. With the `revision` of some outputs, this describes the model
+        that made them.
+        """
+        request = {"type": "describe", "model": self.model, "revision": revision}
+        description: dict[str, Any] = self._ask_for_json(request)
         labels = {int(number): label for number, label in description["labels"].items()}
         return description | {"labels": labels}
 
-    def _ask(self, send: Callable[[Session], None]) -> Tensors:
+    def models(self) -> list[str]:
+        """The names of the node's models, in the order of its config."""
+        return list(self._ask_for_json({"type": "models"}))
+
+    def _ask_for_json(self, request: Mapping[str, Any]) -> Any:
+        answer = self._ask(lambda session: session.request(request))
+        return json.loads(answer[DESCRIPTION].tobytes())
+
+    def _ask(self, send: Callable[[Session], None]) -> Outputs:
         session = self._borrow()
         answer = None
         try:
@@ -75,7 +95,7 @@ class Client:
     @overload
     def stream(
         self, frames: Iterable[Frame], *, return_errors: Literal[False] = False
-    ) -> Iterator[Tensors]: ...
+    ) -> Iterator[Outputs]: ...
 
     @overload
     def stream(self, frames: Iterable[Frame], *, return_errors: bool) -> Iterator[Answer]: ...
@@ -115,7 +135,7 @@ class Client:
         with self._lock:
             if self._closed:
                 raise UnavailableError("the client is closed")
-            session = self._idle.pop() if self._idle else Session(self._path, self._timeout_s)
+            session = self._idle.pop() if self._idle else self._new_session()
             self._busy.add(session)
             return session
 
@@ -165,7 +185,7 @@ def _describe(frame: object) -> str:
     return f"a {type(frame).__name__}"
 
 
-def _outputs(answer: Answer) -> Tensors:
+def _outputs(answer: Answer) -> Outputs:
     if isinstance(answer, FrameError):
         raise answer
     return answer

@@ -17,8 +17,6 @@ from placerd.pipeline.protocol import wire_arrays
 from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES, Inbox, Message, Outbox, WireError
 from placerd.pipeline.protocol.wire_arrays import Tensors
 
-Answer = Tensors | FrameError
-
 RECONNECT_DELAY_MS = 100
 # An input is kept until it is answered, and an answer until its turn. So these limits decide how
 # far a fast route can run ahead of a slow one.
@@ -30,6 +28,18 @@ MAX_UNREAD_ANSWERS = 4
 # A frame that was running at this many deaths of the worker is sent alone, to see if it is why.
 SUSPECT_AFTER_DEATHS = 2
 GIVE_UP_AFTER_DEATHS = 5
+
+
+class Outputs(Tensors):
+    """A model's outputs, by name."""
+
+    def __init__(self, tensors: Tensors, revision: str | None = None) -> None:
+        super().__init__(tensors)
+        self.revision = revision
+        """Tells the model that made them from those that a reload swaps in before or after."""
+
+
+Answer = Outputs | FrameError
 
 
 @dataclass(slots=True)
@@ -47,8 +57,17 @@ class _Frame:
 class Session:
     """One thread may submit while another takes answers; a third, its own, reads the socket."""
 
-    def __init__(self, path: str, timeout_s: float | None, *, connect_now: bool = False) -> None:
+    def __init__(
+        self,
+        path: str,
+        timeout_s: float | None,
+        *,
+        model: str | None = None,
+        connect_now: bool = False,
+    ) -> None:
         self._path = path
+        # A type of its own, because release 0.1.0 would ignore the name and run its only model.
+        self._kind = {"type": "frame"} if model is None else {"type": "named_frame", "model": model}
         self._timeout_s = math.inf if timeout_s is None else timeout_s
         self._socket = _connect(path) if connect_now else None
         self._inbox, self._outbox = Inbox(), Outbox()
@@ -73,7 +92,7 @@ class Session:
             return
         # A copy, because a camera may reuse its buffer before the frame has to be sent again.
         body = b"".join(buffers)  # type: ignore[arg-type]
-        self.request({"type": "frame", "arrays": layout}, body)
+        self.request({**self._kind, "arrays": layout}, body)
 
     def request(self, fields: Mapping[str, Any], body: bytes = b"") -> None:
         frame_id = next(self._ids)
@@ -250,7 +269,8 @@ class Session:
         if header["type"] == "started":
             frame.started = True
         elif header["type"] == "result":
-            self._answer(frame, wire_arrays.unpack(header["arrays"], message.body))
+            tensors = wire_arrays.unpack(header["arrays"], message.body)
+            self._answer(frame, Outputs(tensors, header.get("revision")))
             frame.kept_bytes = len(message.body)
         elif header["type"] == "error":
             self._answer(frame, FrameError(header["reason"]))

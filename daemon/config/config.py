@@ -2,7 +2,7 @@
 
 import socket
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -14,6 +14,8 @@ DEFAULT_CONFIG_PATH = Path("/etc/placerd/config.yaml")
 
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Size = Annotated[int, Meta(ge=1)]
+Entries = dict[str, dict[str, Any]]
+"""By name, the keys that each entry of a section such as `models` sets for itself."""
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -122,6 +124,8 @@ class Config(Section, frozen=True):
     control: ControlConfig = field(default_factory=ControlConfig)
     agent: AgentConfig = field(default_factory=AgentConfig)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    models: Entries = field(default_factory=dict)
+    """As written. `models_of` completes them."""
     source: SourceConfig = field(default_factory=SourceConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     mqtt: MqttConfig = field(default_factory=MqttConfig)

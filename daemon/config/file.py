@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from yaml import MappingNode, Node, ScalarNode
 from placerd.core.errors import ConfigError
 from placerd.daemon.config import rules
 from placerd.daemon.config import yaml as config_yaml
-from placerd.daemon.config.config import DEFAULT_CONFIG_PATH, Config
+from placerd.daemon.config.config import DEFAULT_CONFIG_PATH, Config, Entries
+from placerd.daemon.config.models import MODEL_KEYS, models_of
 from placerd.daemon.config.values import (
     DECIMAL_COMMA_FIX,
     BadValueError,
@@ -27,7 +28,15 @@ from placerd.daemon.config.values import (
 )
 from placerd.support.uris import HIDDEN, shown
 
-_SECTIONS = {section.name: section.type for section in msgspec.structs.fields(Config)}
+NAMED_SECTIONS = {"models": MODEL_KEYS}
+"""Sections of named entries. An entry's key is read like the `section.key` that it maps to."""
+MAX_ENTRIES = 64
+
+_SECTIONS = {
+    section.name: section.type
+    for section in msgspec.structs.fields(Config)
+    if section.name not in NAMED_SECTIONS
+}
 
 KEYS: dict[str, schema.Type] = {
     f"{section}.{key.name}": schema.type_info(key.type)
@@ -73,13 +82,19 @@ def salvage_config(path: Path | None) -> Config:
 
 
 def changed_keys(old: Config, new: Config) -> list[str]:
-    """Each `section.key` whose value differs."""
-    return [key for key in KEYS if _value(old, key) != _value(new, key)]
+    """Each `section.key` whose value differs, and each `section.name` whose entry does."""
+    changed = [key for key in KEYS if _value(old, key) != _value(new, key)]
+    for section in NAMED_SECTIONS:
+        before, after = getattr(old, section), getattr(new, section)
+        changed += [f"{section}.{n}" for n in before | after if before.get(n) != after.get(n)]
+    return changed
 
 
 def masked(config: Config) -> dict[str, Any]:
     """The config as plain values that are safe to show."""
-    document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config, enc_hook=str))
+    models = {name: model.as_keys() for name, model in models_of(config).items()}
+    complete = msgspec.structs.replace(config, models=models)
+    document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(complete, enc_hook=str))
     if config.source.uri:
         document["source"]["uri"] = shown(config.source.uri, outline=True)
     return document
@@ -91,6 +106,7 @@ class _Draft:
 
     path: Path
     values: dict[str, object] = field(default_factory=dict)
+    entries: dict[str, Entries] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
@@ -98,9 +114,13 @@ class _Draft:
         root = config_yaml.parse(text, str(self.path))
         if root is None:
             return
-        for section, body, _ in self._entries(root, parent=None):
-            for key, node, place in self._entries(body, parent=section):
-                self._set(key, node, place, self.path.absolute().parent)
+        for section, body, _ in self._entries(root, None, [*_SECTIONS, *NAMED_SECTIONS]):
+            if section in NAMED_SECTIONS:
+                self._read_named(section, body)
+                continue
+            known = [each.name for each in msgspec.structs.fields(_SECTIONS[section])]
+            for word, node, place in self._entries(body, section, known):
+                self._set(f"{section}.{word}", node, place, self.path.absolute().parent)
 
     def read_environment(self, environ: Mapping[str, str]) -> None:
         for variable in sorted(name for name in environ if name.startswith(_VARIABLE_PREFIXES)):
@@ -117,10 +137,11 @@ class _Draft:
 
     def build(self) -> Config:
         given: dict[str, dict[str, object]] = {section: {} for section in _SECTIONS}
-        for key, value in self.values.items():
+        for key in self.values.keys() & KEYS.keys():
             section, name = key.split(".")
-            given[section][name] = value
-        return Config(**{name: struct(**given[name]) for name, struct in _SECTIONS.items()})
+            given[section][name] = self.values[key]
+        sections = {name: struct(**given[name]) for name, struct in _SECTIONS.items()}
+        return Config(**sections | self.entries)
 
     def checked(self, *, files: bool) -> Config:
         config = self.build()
@@ -137,10 +158,31 @@ class _Draft:
             # An address in the place of a file's name may hold a password too.
             value = str(self.values.get(key))
             safe = problem.replace(value, shown(value))
-            self.errors.append(f"{self.places.get(key, self.path)}: {key}: {safe}")
+            place = self.places.get(key) or self.places.get(key.rpartition(".")[0], self.path)
+            self.errors.append(f"{place}: {key}: {safe}")
 
-    def _entries(self, node: Node, parent: str | None) -> Iterator[tuple[str, Node, str]]:
-        """The dotted name, value and place of each known entry of the root or of a section."""
+    def _read_named(self, section: str, body: Node) -> None:
+        keys, entries = NAMED_SECTIONS[section], self.entries.setdefault(section, {})
+        if isinstance(body, MappingNode) and len(body.value) > MAX_ENTRIES:
+            self.errors.append(f"{self._place(body)}: {section}: takes at most {MAX_ENTRIES}")
+            return
+        for name, entry, name_place in self._entries(body, section, known=None):
+            parent, given = f"{section}.{name}", entries.setdefault(name, {})
+            self.places[parent] = name_place
+            if isinstance(entry, ScalarNode) and not is_null(entry):
+                example = f"{name if name not in keys else 'a_name'}: {{{next(iter(keys))}: ...}}"
+                self.errors.append(f"{name_place}: {parent}: needs a name and keys: `{example}`")
+                continue
+            for word, node, place in self._entries(entry, parent, keys):
+                key = f"{parent}.{word}"
+                self._set(key, node, place, self.path.absolute().parent, like=keys[word])
+                if key in self.values:
+                    given[word] = self.values[key]
+
+    def _entries(
+        self, node: Node, parent: str | None, known: Collection[str] | None
+    ) -> Iterator[tuple[str, Node, str]]:
+        """The word, value and place of each good entry. With no `known`, the words are names."""
         if is_null(node):
             return
         if not isinstance(node, MappingNode):
@@ -151,32 +193,35 @@ class _Draft:
             return
         first_lines: dict[str, int] = {}
         for name_node, value in node.value:
-            word = name_node.value if isinstance(name_node, ScalarNode) else "?"
+            word = name_node.value if isinstance(name_node, ScalarNode) else ""
             name, place = f"{parent}.{word}" if parent else word, self._place(name_node)
-            if name not in (KEYS if parent else _SECTIONS):
-                if node.flow_style and f"{parent}.uri" in first_lines and is_null(value):
+            if known is None and (fault := rules.entry_name_fault(word)):
+                self.errors.append(f"{place}: {parent}: {fault}")
+            elif known is not None and word not in known:
+                if node.flow_style and "uri" in first_lines and is_null(value):
                     # This word may be the rest of a password.
                     self.errors.append(f"{place}: {parent}: {_COMMA_FIX}")
                     continue
-                self.errors.append(f"{place}: {_unknown(word, parent)}")
-            elif name in first_lines:
+                self.errors.append(f"{place}: {_unknown(word or '?', parent, known)}")
+            elif word in first_lines:
                 self.errors.append(
-                    f"{place}: {name}: repeated from line {first_lines[name]}; keep one"
+                    f"{place}: {name}: repeated from line {first_lines[word]}; keep one"
                 )
             else:
-                first_lines[name] = name_node.start_mark.line + 1
-                yield name, value, place
+                first_lines[word] = name_node.start_mark.line + 1
+                yield word, value, place
 
     def _place(self, node: Node) -> str:
         return f"{self.path}:{node.start_mark.line + 1}"
 
-    def _set(self, key: str, node: Node, place: str, folder: Path) -> None:
-        kind = KEYS[key]
+    def _set(self, key: str, node: Node, place: str, folder: Path, *, like: str = "") -> None:
+        like = like or key
+        kind = KEYS[like]
         self.places[key] = place
         try:
             check_size(node)
             if not is_null(node):
-                self.values[key] = rules.refine(key, read_value(node, kind, folder), folder)
+                self.values[key] = rules.refine(like, read_value(node, kind, folder), folder)
             elif isinstance(kind, schema.UnionType) and kind.includes_none:
                 self.values[key] = None
             else:
@@ -185,7 +230,7 @@ class _Draft:
             self.errors.append(f"{place}: {key}: {error}")
 
 
-def _unknown(word: str, parent: str | None) -> str:
+def _unknown(word: str, parent: str | None, known: Collection[str]) -> str:
     """Why this entry is not known, and what was probably meant."""
     if parent and word.isdigit():
         return f"{parent}: a comma splits a number in two; {DECIMAL_COMMA_FIX}"
@@ -197,14 +242,14 @@ def _unknown(word: str, parent: str | None) -> str:
     homes = [key.split(".")[0] for key in KEYS if word in (key, key.split(".")[1])]
     if colon:
         fix = "put a space after the colon"
+    elif word == "model" and "file" in known:
+        fix = "did you mean file?"
     elif homes:
         fix = f"indent `{word.split('.')[-1]}:` under the section {' or '.join(homes)}"
-    elif word in _SECTIONS:
+    elif word in _SECTIONS or word in NAMED_SECTIONS:
         fix = "it is a section, so it must not be indented"
-    elif parent:
-        fix = suggest(word, (key.split(".")[1] for key in KEYS if key.startswith(f"{parent}.")))
     else:
-        fix = suggest(word, _SECTIONS)
+        fix = suggest(word, known)
     return f"{name}: unknown {'key' if parent else 'section'}; {fix}"
 
 

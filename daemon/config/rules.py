@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from placerd.core.errors import ConfigError
-from placerd.core.names import BUILT_IN_POLICIES, EVERY_NODE, NAME_PATTERN
+from placerd.core.names import BUILT_IN_POLICIES, DEFAULT_NAME, EVERY_NODE, NAME_PATTERN
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.secrets import read_key, read_mqtt_password
 from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
@@ -19,6 +19,7 @@ TASKS = ("classify", "yolo")
 
 # The size of sun_path, less its closing NUL.
 _MAX_SOCKET_PATH_BYTES = 107
+_MAX_NAME_LENGTH = 64
 
 Fault = tuple[str, str]
 """A key, and what is wrong with it."""
@@ -30,12 +31,27 @@ def refine(key: str, value: object, folder: Path) -> object:
     return rule(value, folder) if rule else value
 
 
+def entry_name_fault(name: str) -> str | None:
+    """Why a model or a source cannot have this name, which becomes a level of MQTT topics."""
+    if set(name) & set("/+#"):
+        return f"{quote(name)} cannot be a name; leave out /, + and #, which MQTT topics reserve"
+    if "\N{REPLACEMENT CHARACTER}" in name:
+        return "a name is not UTF-8; save the file as UTF-8"
+    if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
+        return (
+            f"{quote(name)} cannot be a name; use 1 to {_MAX_NAME_LENGTH} printable characters, "
+            "with no space at either end"
+        )
+    return None
+
+
 def conflicts(config: Config) -> Iterator[Fault]:
     """Keys that are each right, and wrong together."""
     hardware, mqtt = config.hardware, config.mqtt
     if (hardware.min_frequency_mhz or 0) > (hardware.max_frequency_mhz or float("inf")):
         yield "hardware.min_frequency_mhz", "is above hardware.max_frequency_mhz"
-    if config.source.uri and not config.pipeline.model:
+    yield from _model_conflicts(config)
+    if config.source.uri and not (config.pipeline.model or config.models):
         yield "source.uri", "has no model to feed; set pipeline.model"
     if config.source.watch and config.source.loop:
         yield "source.watch", "reads each file once, so it does not go with source.loop"
@@ -49,6 +65,14 @@ def conflicts(config: Config) -> Iterator[Fault]:
         _node_id(config.node.id, Path())
     except BadValueError as error:
         yield "node.id", f"defaults to the hostname, and {error}"
+
+
+def _model_conflicts(config: Config) -> Iterator[Fault]:
+    if config.pipeline.model and DEFAULT_NAME in config.models:
+        yield "pipeline.model", "is short for models.default.file; keep only one of the two"
+    for name, keys in config.models.items():
+        if not keys.get("file"):
+            yield f"models.{name}", "has no ONNX file; add `file:`"
 
 
 def file_faults(config: Config) -> Iterator[Fault]:
@@ -70,7 +94,7 @@ def file_faults(config: Config) -> Iterator[Fault]:
 
 
 def _named_files(config: Config) -> dict[str, Path | None]:
-    return {
+    files = {
         "control.policy": _plugin_file(config.control.policy),
         "agent.checkpoint": config.agent.checkpoint,
         "pipeline.model": config.pipeline.model,
@@ -78,6 +102,11 @@ def _named_files(config: Config) -> dict[str, Path | None]:
         "source.labels": config.source.labels,
         "mqtt.ca_file": config.mqtt.ca_file,
     }
+    for name, keys in config.models.items():
+        files[f"models.{name}.file"] = keys.get("file")
+        files[f"models.{name}.task"] = _plugin_file(keys.get("task") or "")
+        files[f"models.{name}.labels"] = keys.get("labels")
+    return files
 
 
 def _plugin_file(choice: str) -> Path | None:

@@ -6,11 +6,13 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from placerd.core.errors import ConfigError
 from placerd.daemon.config import file as config_file
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.file import KEYS, changed_keys, salvage_config
+from placerd.daemon.config.file import KEYS, changed_keys, masked, salvage_config
+from placerd.daemon.config.models import models_of
 from placerd.support.addresses import Address, parse_address
 from tests.support.system import placerd
 
@@ -44,7 +46,8 @@ def refusal(load):
 
 def test_the_shipped_file_gives_every_key_at_its_default(load):
     text = (REPOSITORY / "config.yaml").read_text()
-    written = [f"{section}.{key}" for section, keys in yaml.safe_load(text).items() for key in keys]
+    sections = yaml.safe_load(text)
+    written = [f"{section}.{key}" for section, keys in sections.items() for key in keys or ()]
     assert sorted(written) == sorted(KEYS)
     assert load(text) == Config()
 
@@ -152,6 +155,19 @@ def test_paths_start_at_the_file_or_at_home(load, tmp_path, monkeypatch):
         ("mqtt:\n  ca_file: ca.pem", "set mqtt.tls"),
         ("mqtt:\n  host: 'open\n  port: 1", "quotes"),
         ("source:\n  uri: /dev/video0", "set pipeline.model"),
+        ("models: {default: {file: a}}\npipeline: {model: b}", "keep only one"),
+        ("models:\n  a/b: {file: a}", "leave out /, + and #"),
+        ("models:\n  'a#': {file: a}", "leave out /, + and #"),
+        ("models:\n  ' ': {file: a}", "cannot be a name"),
+        ("models:\n  birds: {top_k: 1}", "models.birds: has no ONNX file"),
+        ("models:\n  birds: birds.onnx", "`birds: {file: ...}`"),
+        ("models:\n  file: birds.onnx", "`a_name: {file: ...}`"),
+        ("models:\n  - birds: {file: a}", "no dash in front"),
+        ("models:\n  birds: {model: a}", "models.birds.model: unknown key; did you mean file?"),
+        ("models:\n  birds: {file: a, lables: b}", "did you mean labels?"),
+        ("models:\n  birds: {file: a, uri: b}", "under the section source"),
+        ("models:\n  v1.2: {file: a, top_k: 0}", "models.v1.2.top_k: 0 is too low"),
+        ("models: {a: {file: a},\n  a: {file: b}}", "models.a: repeated from line 1"),
     ],
 )
 def test_a_mistake_is_named_with_its_line_and_fix(refusal, path, line, said):
@@ -204,6 +220,28 @@ def test_files_are_only_looked_for_on_request(load, refusal, path):
     text = "pipeline:\n  model: gone.onnx"
     assert load(text).pipeline.model.name == "gone.onnx"
     assert refusal(text, check_files=True).startswith(f"{path}:2: pipeline.model: ")
+
+
+def test_a_missing_file_of_a_named_model_is_named(refusal, path):
+    message = refusal("models:\n  birds:\n    file: gone.onnx", check_files=True)
+    assert message.startswith(f"{path}:3: models.birds.file: ")
+
+
+def test_a_model_takes_what_it_leaves_out_from_the_other_sections(load, tmp_path):
+    config = load(
+        "control: {objective: energy}\npipeline: {model: a, target_fps: 5, threads: 2}\n"
+        "source: {top_k: 3}\nmodels:\n"
+        "  Vögel 2: {file: b, objective: Latency, target_fps: null, threads: null, task: yolo}"
+    )
+    assert [
+        (name, m.file, m.objective, m.pipeline.target_fps, m.pipeline.threads, m.source.task)
+        for name, m in models_of(config).items()
+    ] == [
+        ("default", tmp_path / "a", "energy", 5, 2, None),
+        ("Vögel 2", tmp_path / "b", "latency", None, 2, "yolo"),
+    ]
+    assert masked(config)["models"]["Vögel 2"]["top_k"] == 3
+    assert changed_keys(replace(config, models={}), config) == ["models.Vögel 2"]
 
 
 def test_what_still_reads_is_salvaged(path):
