@@ -13,9 +13,9 @@ from placerd.controllers.clocks.cpufreq import CpufreqPolicy, Limits, find_polic
 from placerd.controllers.clocks.domains import Domain, domain_problems, find_domains
 from placerd.controllers.clocks.limits import SavedLimits, UnreadableLimitsError
 from placerd.controllers.clocks.lock import lock_board
-from placerd.controllers.guard import ThermalGuard
+from placerd.controllers.guard import Guard
 from placerd.controllers.sensors.sensors import Sensors
-from placerd.core.board import BoardSpec, ClockRequest, Reading, Verdict
+from placerd.core.board import NO_CAPS, BoardSpec, Caps, ClockRequest, Reading, Verdict
 from placerd.core.errors import PlacerdError
 from placerd.core.problem import Problem
 
@@ -89,20 +89,24 @@ class Board:
             return self._sensors.read(now_s)
         return reading
 
-    def guard(self, now_s: float, reading: Reading, limit_c: float) -> Verdict:
-        return self._guard.review(now_s, reading, limit_c)
+    def guard(
+        self, now_s: float, reading: Reading, limit_c: float, caps: Caps = NO_CAPS
+    ) -> Verdict:
+        return self._guard.review(now_s, reading, limit_c, caps)
 
     def apply(self, now_s: float, request: ClockRequest | None, verdict: Verdict) -> None:
         """Set what `request` asks for, or else the limits as found, as far as `verdict` allows."""
-        allowed_khz = self.spec.clocks_at(verdict.ceiling_ratio)
+        allowed_khz = verdict.allowed_clocks(self.spec)
+        saving = verdict.power_ratio < 1
         for clock in self._clocks:
             guard_khz = allowed_khz[clock.domain.spec.name]
-            clock.apply(now_s, request, guard_khz, throttled=self._throttled)
+            clock.apply(now_s, request, guard_khz, throttled=self._throttled, saving_power=saving)
 
     @property
     def problems(self) -> tuple[Problem, ...]:
         of_clocks = [problem for clock in self._clocks for problem in clock.problems]
-        return tuple(dict.fromkeys(self._standing_problems + self._sensors.problems + of_clocks))
+        changing = self._sensors.problems + of_clocks + self._guard.problems
+        return tuple(dict.fromkeys(self._standing_problems + changing))
 
     def _take_on(self, domains: list[Domain]) -> None:
         """Work with `domains` from now on. Their limits are saved before any can be written."""
@@ -115,7 +119,7 @@ class Board:
         self._domains = domains
         self._sensors.watch(domains)
         self.spec = replace(self._sensors.spec, domains=tuple(domain.spec for domain in settable))
-        self._guard = ThermalGuard(self.spec, has_sensor=bool(self._sensors.thermometer.sensors))
+        self._guard = Guard(self.spec, has_sensor=bool(self._sensors.thermometer.sensors))
 
     def _clock_for(self, domain: Domain) -> Clock:
         known = (clock for clock in self._clocks if clock.domain is domain)

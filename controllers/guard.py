@@ -1,10 +1,14 @@
-"""The thermal guard, which has the last word on a board's clock. Pure, so simulations run it."""
+"""The guard, which has the last word on a board's clock. Pure, so simulations run it."""
 
 import bisect
 import math
 
+from msgspec.structs import replace
+
 from placerd.controllers.headroom import Headroom
-from placerd.core.board import BoardSpec, Reading, Verdict
+from placerd.controllers.power_guard import PowerGuard
+from placerd.core.board import NO_CAPS, BoardSpec, Caps, Reading, Verdict
+from placerd.core.problem import Problem
 
 # A level is regained only with this much to spare, and no sooner than this after the last change.
 HYSTERESIS_C = 0.4
@@ -15,14 +19,56 @@ SHED_ABOVE_C = 0.5
 RESUME_BELOW_C = 2.0
 
 
+class Guard:
+    """Holds the temperature limit and the caps. Call `review` once a tick, at any period."""
+
+    def __init__(self, spec: BoardSpec, *, has_sensor: bool = False) -> None:
+        self._spec = spec
+        self._thermal = ThermalGuard(spec, has_sensor=has_sensor)
+        self._power: PowerGuard | None = None
+
+    def review(
+        self, now_s: float, reading: Reading, limit_c: float, caps: Caps = NO_CAPS
+    ) -> Verdict:
+        verdict = self._thermal.review(now_s, reading, limit_c)
+        if caps.max_power_w is None:
+            self._power = None
+        else:
+            self._power = self._power or PowerGuard(self._spec, now_s)
+            within_cap = self._power.review(now_s, reading, caps.max_power_w)
+            verdict = replace(
+                within_cap,
+                ceiling_ratio=min(verdict.ceiling_ratio, within_cap.ceiling_ratio),
+                shedding=verdict.shedding,
+                reason=verdict.reason,
+            )
+        return self._under(caps.max_frequency_khz, verdict) if caps.max_frequency_khz else verdict
+
+    @property
+    def problems(self) -> list[Problem]:
+        power = self._power  # Another thread may be in `review`.
+        return [power.problem] if power and power.problem else []
+
+    def _under(self, max_khz: float, verdict: Verdict) -> Verdict:
+        tops_khz = [domain.frequencies_khz[-1] for domain in self._spec.domains]
+        if max_khz >= max(tops_khz, default=0):
+            return verdict
+        return replace(
+            verdict,
+            ceiling_ratio=min(verdict.ceiling_ratio, max_khz / min(tops_khz)),
+            max_frequency_khz=max_khz,
+            capped_by=(*verdict.capped_by, "frequency"),
+        )
+
+
 class ThermalGuard:
-    """Turns readings into verdicts. Call `review` once a tick, at any period."""
+    """Lowers the clock, and at last sheds work, to hold the temperature limit."""
 
     def __init__(self, spec: BoardSpec, *, has_sensor: bool = False) -> None:
         """Without `has_sensor`, the guard stands aside until it sees a first temperature."""
         self._spec = spec
         self._exponent = max(1.0, spec.power.clock_exponent)
-        self._ratios = _distinct_ratios(spec)
+        self._ratios = spec.ceiling_ratios
         self._heats = [self._heat(spec.clock_ratio(spec.clocks_at(r))) for r in self._ratios]
         self._level = len(self._ratios) - 1
         self._changed_s = -math.inf
@@ -92,13 +138,3 @@ class ThermalGuard:
 
     def _heat(self, clock_ratio: float) -> float:
         return float(clock_ratio**self._exponent)
-
-
-def _distinct_ratios(spec: BoardSpec) -> list[float]:
-    """Every ceiling at which some domain changes its level, lowest first."""
-    ratios = {
-        level_khz / domain.frequencies_khz[-1]
-        for domain in spec.domains
-        for level_khz in domain.frequencies_khz
-    }
-    return sorted(ratios | {1.0})

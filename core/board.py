@@ -64,6 +64,16 @@ class BoardSpec(Struct, frozen=True, kw_only=True):
             for domain in self.domains
         }
 
+    @property
+    def ceiling_ratios(self) -> list[float]:
+        """Every argument of `clocks_at` at which some domain changes its level, lowest first."""
+        ratios = {
+            level_khz / domain.frequencies_khz[-1]
+            for domain in self.domains
+            for level_khz in domain.frequencies_khz
+        }
+        return sorted(ratios | {1.0})
+
     def clock_ratio(self, clocks: Mapping[str, int]) -> float:
         """All CPUs' cycles per second as a share of the most. A domain left out is at its top."""
         cycles = most = 0
@@ -90,14 +100,42 @@ class Reading(Struct, frozen=True, kw_only=True):
     power_source: Literal["measured", "estimated"]
 
 
+class Caps(Struct, frozen=True, kw_only=True):
+    """What the guard holds a board under, besides its temperature limit."""
+
+    max_power_w: Annotated[float, Meta(gt=0)] | None = None
+    max_frequency_khz: Annotated[float, Meta(gt=0)] | None = None
+
+
+NO_CAPS = Caps()
+
+
 class Verdict(Struct, frozen=True, kw_only=True):
-    """What the thermal guard allows."""
+    """What the guard allows."""
 
     ceiling_ratio: Ratio = 1.0
     """The highest clock, as an argument for `BoardSpec.clocks_at`."""
     shedding: bool = False
     """The lowest clock is too hot, so the node takes no work."""
     reason: Literal["heat", "no_temperature"] | None = None
+    # Release 0.1.0 refuses a message with any other `reason`, so caps have fields of their own.
+    capped_by: tuple[Literal["power", "frequency"], ...] = ()
+    """The caps that hold the clock below its top level, or the work below full time."""
+    duty_ratio: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """The share of the time that the worker may work. Less than 1 only at the lowest level."""
+    power_ratio: Ratio = 1.0
+    """The power above idle that the cap lets last, as a share of all CPUs' at the top level."""
+    max_frequency_khz: float | None = None
+    """For every domain. `ceiling_ratio` says as much only where all have the same top level."""
+
+    def allowed_clocks(self, spec: BoardSpec) -> Clocks:
+        clocks = spec.clocks_at(self.ceiling_ratio)
+        if self.max_frequency_khz is None:
+            return clocks
+        return {
+            domain.name: domain.level_at_most(min(clocks[domain.name], self.max_frequency_khz))
+            for domain in spec.domains
+        }
 
 
 class BoardState(Struct, frozen=True, kw_only=True):
@@ -107,6 +145,7 @@ class BoardState(Struct, frozen=True, kw_only=True):
     reading: Reading
     verdict: Verdict
     temperature_limit_c: Celsius
+    caps: Caps = NO_CAPS
 
     @property
     def working_clock_ratio(self) -> float:

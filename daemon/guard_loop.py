@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from placerd.controllers.board import Board
-from placerd.core.board import BoardState, ClockRequest
+from placerd.core.board import NO_CAPS, BoardState, Caps, ClockRequest
 from placerd.daemon.mqtt.protocol import LEASE_S
 from placerd.support.periodic import Periodic
 
@@ -24,12 +24,17 @@ class GuardLoop:
         limit_c: float,
         now_s: float,
         on_tick: Callable[[float], None],
+        caps: Callable[[], Caps] = lambda: NO_CAPS,
+        on_duty_change: Callable[[], None] = lambda: None,
     ) -> None:
+        """`caps` is called from this loop's thread."""
         self.board = board
         self.sleeper = Periodic("guard", period_s, self._tick)
         self.energy_j: dict[str, float] = {}
         self.interventions = 0
         self._on_tick = on_tick
+        self._caps = caps
+        self._on_duty_change = on_duty_change
         self._posted = _Posted(None, limit_c, now_s)
         self._counted_s = now_s
         self.state = self._govern(now_s)
@@ -37,22 +42,28 @@ class GuardLoop:
     def post(self, request: ClockRequest | None, limit_c: float, now_s: float) -> None:
         """Ask for clocks. Unless this is repeated, they soon go back to as found."""
         before, self._posted = self._posted, _Posted(request, limit_c, now_s + LEASE_S)
-        if (request, limit_c) != (before.request, before.limit_c):
+        if (request, limit_c, self._caps()) != (before.request, before.limit_c, self.state.caps):
             self.sleeper.wake()
 
     def _tick(self, now_s: float) -> None:
         state = self._govern(now_s)
         self._count(state, now_s)
-        self.state = state
+        before, self.state = self.state, state
+        if state.verdict.duty_ratio != before.verdict.duty_ratio:
+            self._on_duty_change()
         self._on_tick(now_s)
 
     def _govern(self, now_s: float) -> BoardState:
         request, limit_c, expires_s = self._posted
-        reading = self.board.sense(now_s)
-        verdict = self.board.guard(now_s, reading, limit_c)
+        reading, caps = self.board.sense(now_s), self._caps()
+        verdict = self.board.guard(now_s, reading, limit_c, caps)
         self.board.apply(now_s, request if now_s < expires_s else None, verdict)
         return BoardState(
-            spec=self.board.spec, reading=reading, verdict=verdict, temperature_limit_c=limit_c
+            spec=self.board.spec,
+            reading=reading,
+            verdict=verdict,
+            temperature_limit_c=limit_c,
+            caps=caps,
         )
 
     def _count(self, state: BoardState, now_s: float) -> None:

@@ -38,11 +38,19 @@ class Clock:
         self._failure = None if as_found else _OFFLINE
 
     def apply(
-        self, now_s: float, request: ClockRequest | None, guard_khz: int, *, throttled: bool
+        self,
+        now_s: float,
+        request: ClockRequest | None,
+        guard_khz: int,
+        *,
+        throttled: bool,
+        saving_power: bool = False,
     ) -> None:
         self._watch(now_s, guard_khz)
         capped = guard_khz < self.domain.spec.frequencies_khz[-1]
-        floor_raised = self._floor.is_raised(now_s, request, capped=capped, throttled=throttled)
+        floor_raised = self._floor.is_raised(
+            now_s, request, capped=capped, throttled=throttled, saving_power=saving_power
+        )
         wanted = self._limits_for(request, guard_khz, floor_raised=floor_raised)
         if wanted == self._written or (wanted == self._wanted and self._failure is None):
             return

@@ -21,14 +21,23 @@ class Floor:
         self._capped_s = -math.inf
 
     def is_raised(
-        self, now_s: float, request: ClockRequest | None, *, capped: bool, throttled: bool
+        self,
+        now_s: float,
+        request: ClockRequest | None,
+        *,
+        capped: bool,
+        throttled: bool,
+        saving_power: bool = False,
     ) -> bool:
-        """`capped` below its top level by the guard, and `throttled` by the firmware."""
+        """`capped` below its top level by the guard, and `throttled` by the firmware.
+
+        `saving_power`: the board is under a power cap that full load would pass.
+        """
         if capped:
             self._capped_s = now_s
         if request is None or not request.busy:
             return False
         # Over a low floor, the firmware's cap could not be told from the governor's doing.
-        if throttled or now_s - self._capped_s >= REST_S:
+        if not saving_power and (throttled or now_s - self._capped_s >= REST_S):
             return True
         return self._governor() not in LOAD_FOLLOWING_GOVERNORS

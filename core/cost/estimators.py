@@ -30,6 +30,9 @@ class Kalman:
         self._covariance = np.diag(deviation**2)
         self._variance_limit = deviation**2
 
+    def deviation(self, index: int) -> float:
+        return math.sqrt(max(0.0, self._covariance[index, index]))
+
     def drift(self, variance: Floats) -> None:
         """Grow less sure, though never less than at the start."""
         diagonal = np.einsum("ii->i", self._covariance)

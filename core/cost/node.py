@@ -44,9 +44,12 @@ class NodeModel:
         self._background_load = learned.background_load.value
         self._busy_load = learned.busy_load.value
         self._firmware_cap = self._cap = learned.firmware_cap
-        if board.verdict.ceiling_ratio < 1:
-            ceiling = spec.clock_ratio(spec.clocks_at(board.verdict.ceiling_ratio))
-            self._cap = min(self._cap, ceiling)
+        verdict = board.verdict
+        if verdict.ceiling_ratio < 1 or verdict.max_frequency_khz:
+            self._cap = min(self._cap, spec.clock_ratio(verdict.allowed_clocks(spec)))
+        self._heat_within_power_cap = math.inf
+        if verdict.power_ratio < 1:
+            self._heat_within_power_cap = verdict.power_ratio
         ladder = _ladder(spec)
         if pin.frequency_khz is not None or pin.clocks:
             pinned = (pinned_clocks(clocks, pin, name, spec) for clocks, _ in ladder)
@@ -70,9 +73,11 @@ class NodeModel:
         return self._dynamic_w * (self.heat(level, 1.0) - self.heat(level, 0.0))
 
     def allowed_heat(self, horizon_s: float, margin_c: float) -> float:
+        """What the temperature limit and the power cap both allow."""
         if self.heating is None:
-            return math.inf
-        return HEAT_TOLERANCE * self.heating.allowed_heat(self.limit_c - margin_c, horizon_s)
+            return self._heat_within_power_cap
+        cool = HEAT_TOLERANCE * self.heating.allowed_heat(self.limit_c - margin_c, horizon_s)
+        return min(cool, self._heat_within_power_cap)
 
     def duty(self, level: Level, allowed_heat: float) -> float:
         """The share of the time that the node can work without overheating."""
@@ -126,10 +131,7 @@ class NodeModel:
 @functools.lru_cache(maxsize=64)
 def _ladder(spec: BoardSpec) -> tuple[tuple[Clocks, float], ...]:
     """Settings that move all of a board's domains together, each with its clock ratio."""
-    ratios = sorted(
-        {1.0}
-        | {khz / each.frequencies_khz[-1] for each in spec.domains for khz in each.frequencies_khz}
-    )
+    ratios = spec.ceiling_ratios
     if len(ratios) > MAX_LEVELS:
         stride = (len(ratios) - 1) / (MAX_LEVELS - 1)
         ratios = [ratios[round(rung * stride)] for rung in range(MAX_LEVELS)]

@@ -183,9 +183,10 @@ class LearningPolicy:
 def _learner_cpu_ratio(board: BoardState) -> float:
     temperature_c, verdict = board.reading.temperature_c, board.verdict
     headroom_c = math.inf if temperature_c is None else board.temperature_limit_c - temperature_c
-    if verdict.shedding or headroom_c < 0:
+    if verdict.shedding or headroom_c < 0 or verdict.duty_ratio < 1:
         return 0.0
-    return WARM_CPU_RATIO if verdict.reason or headroom_c < WARM_WITHIN_C else 1.0
+    is_held_back = verdict.reason or "power" in verdict.capped_by
+    return WARM_CPU_RATIO if is_held_back or headroom_c < WARM_WITHIN_C else 1.0
 
 
 def _resume(own: Path, start: Checkpoint) -> tuple[Checkpoint, tuple[Problem, ...]]:

@@ -1,0 +1,128 @@
+"""Holds a board's mean power under a cap.
+
+The guard keeps an account of energy. Drawing less than the cap earns credit, up to a small
+limit, and drawing more spends it. At each tick it allows only what the account could pay for if
+every CPU became busy now. So in any stretch of time the board uses at most the cap's energy plus
+that limit, while a load that leaves CPUs idle still gets a high clock.
+
+Where even the lowest level would draw too much, the worker must also rest between frames.
+"""
+
+import bisect
+import math
+
+from placerd.controllers.power_estimate import PowerEstimate
+from placerd.core.board import BoardSpec, Reading, Verdict
+from placerd.core.problem import Problem
+
+# The promise: as a mean over any 10 s, at most 5% above the cap. The credit may take 3% of that.
+# The rest, and the 1% by which the aim lies under the cap, is for errors in the estimate.
+WINDOW_S = 10.0
+MAX_CREDIT_RATIO = 0.03
+AIM_RATIO = 0.99
+# What other programs use is made up for, but only this much, or frames would pay for it for long.
+MAX_DEBT_RATIO = 0.1
+# Frames keep coming out, however slowly, while the board can idle under the cap.
+MIN_WORK_RATIO = 0.015
+# A level is regained only with this much to spare, and no sooner than this after the last change.
+HYSTERESIS_RATIO = 0.01
+RISE_DWELL_S = 2.0
+MIN_TICK_S = 1.0
+
+
+class PowerGuard:
+    def __init__(self, spec: BoardSpec, now_s: float) -> None:
+        self.problem: Problem | None = None
+        self._spec = spec
+        self._estimate = PowerEstimate(spec.power)
+        self._ratios = spec.ceiling_ratios
+        self._heats = [self._heat(spec.clock_ratio(spec.clocks_at(r))) for r in self._ratios]
+        self._level = len(self._ratios) - 1
+        self._changed_s = -math.inf
+        self._now_s = self._solvent_s = now_s
+        self._tick_s = MIN_TICK_S
+        self._credit_j = 0.0
+        self._idles_above_cap = False
+
+    def review(self, now_s: float, reading: Reading, cap_w: float) -> Verdict:
+        self._account(now_s, reading, cap_w)
+        estimate = self._estimate
+        # Idle power must be above the cap beyond doubt, since that ends the resting.
+        doubt_w = 0.0 if self._idles_above_cap else 2 * estimate.idle_doubt_w
+        self._idles_above_cap = estimate.idle_w - doubt_w > cap_w
+        self.problem = self._find_problem(reading, cap_w)
+        if self._idles_above_cap:
+            self._level = 0
+            return self._verdict(duty_ratio=1.0, lasting_heat=self._heats[0])
+
+        aim_w, spare_w = AIM_RATIO * cap_w, self._credit_j / self._tick_s
+        least_heat = MIN_WORK_RATIO * cap_w / estimate.dynamic_w
+        self._choose_level(aim_w, spare_w, reading.load_ratio)
+        # The worker hears of its share a moment late, and spending all at once would then ring.
+        work_heat = max(least_heat, estimate.heat_at(aim_w + spare_w / 2))
+        return self._verdict(
+            duty_ratio=1.0 if self._level else min(1.0, work_heat / self._heats[0]),
+            lasting_heat=max(least_heat, estimate.heat_at(aim_w)),
+        )
+
+    def _account(self, now_s: float, reading: Reading, cap_w: float) -> None:
+        elapsed_s, self._now_s = max(0.0, now_s - self._now_s), now_s
+        # The longest recent gap, since extra ticks say nothing about when the next one will come.
+        self._tick_s = max(MIN_TICK_S, elapsed_s, self._tick_s * math.exp(-elapsed_s / WINDOW_S))
+        # Frames run at the ceiling, wherever a reading may catch the governor.
+        clocks_khz = reading.actual_khz if reading.throttled else reading.limit_khz
+        full_heat = self._heat(min(1.0, self._spec.clock_ratio(clocks_khz)))
+        self._estimate.learn(now_s, reading, full_heat)
+        drawn_w = self._estimate.power_w(full_heat * reading.load_ratio)
+        credit_j = self._credit_j + (AIM_RATIO * cap_w - drawn_w) * elapsed_s
+        window_j = cap_w * WINDOW_S
+        self._credit_j = min(max(credit_j, -MAX_DEBT_RATIO * window_j), MAX_CREDIT_RATIO * window_j)
+        if credit_j >= self._credit_j or drawn_w <= (1 + MAX_CREDIT_RATIO) * cap_w:
+            self._solvent_s = now_s
+
+    def _choose_level(self, aim_w: float, spare_w: float, load_ratio: float) -> None:
+        level = self._level_within(aim_w, spare_w, load_ratio)
+        if level > self._level:
+            if self._now_s - self._changed_s < RISE_DWELL_S:
+                return
+            with_spare = self._level_within((1 - HYSTERESIS_RATIO) * aim_w, spare_w, load_ratio)
+            level = max(self._level, with_spare)
+        if level != self._level:
+            self._level, self._changed_s = level, self._now_s
+
+    def _level_within(self, aim_w: float, spare_w: float, load_ratio: float) -> int:
+        """One that can be paid for under full load for a tick, and under this load for ever."""
+        heat = self._estimate.heat_at(aim_w + spare_w)
+        if load_ratio > 0:
+            heat = min(heat, self._estimate.heat_at(aim_w) / load_ratio)
+        return max(0, bisect.bisect_right(self._heats, heat) - 1)
+
+    def _verdict(self, *, duty_ratio: float, lasting_heat: float) -> Verdict:
+        ratio = self._ratios[self._level]
+        return Verdict(
+            ceiling_ratio=ratio,
+            capped_by=("power",) if min(ratio, duty_ratio) < 1 else (),
+            duty_ratio=max(0.001, round(duty_ratio, 3)),
+            power_ratio=min(1.0, lasting_heat),
+        )
+
+    def _find_problem(self, reading: Reading, cap_w: float) -> Problem | None:
+        """The messages hold no figure that changes, so that each is logged once."""
+        if self._idles_above_cap:
+            return Problem(
+                code="power_cap_below_idle",
+                message=f"max_power_w is {cap_w:g} W, but this board draws more than that when "
+                f"idle ({reading.power_source}). It runs at its lowest level, over the cap.",
+                fix="Raise max_power_w above the power that `placerd status` shows when idle.",
+            )
+        if self._now_s - self._solvent_s >= WINDOW_S:
+            return Problem(
+                code="power_cap_exceeded",
+                message=f"The board draws more than max_power_w, {cap_w:g} W "
+                f"({reading.power_source}), although its clock is at its lowest and frames wait.",
+                fix="Other programs or devices take the power. Stop them, or raise max_power_w.",
+            )
+        return None
+
+    def _heat(self, clock_ratio: float) -> float:
+        return float(clock_ratio**self._spec.power.clock_exponent)
