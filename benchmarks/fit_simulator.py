@@ -1,9 +1,10 @@
 """Refit the simulator's boards and links to public measurements, and say how well they fit.
 
-    python benchmarks/fit_simulator.py FOLDER
+    python -m benchmarks.fit_simulator FOLDER
 
 docs/internals/simulation.md says where the measurements come from and how FOLDER is laid out.
-The exit status is 1 if a simulated board, with the figures committed, strays from its log.
+A part whose files are missing is left out. The exit status is 1 if a simulated board strays from
+its measurements.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from pathlib import Path
 import click
 import numpy as np
 
+from benchmarks import fit_pi5
 from placerd.core.errors import PlacerdError
 from placerd.simulation.boards import COOLINGS, PI4, Cooling
 from placerd.simulation.simulator.physics import SimulatedBoard
@@ -87,7 +89,7 @@ def fit_link(traces):
 
 
 def report_coolings(folder):
-    """Returns the worst RMS error of the committed figures."""
+    """Returns whether the committed figures stay near every log."""
     errors_c = []
     for path in sorted(folder.glob("stressberry/*.csv")):
         rows = read_rows(path, numbers=("time_s", "temp_c"))
@@ -97,7 +99,8 @@ def report_coolings(folder):
         click.echo(f"{path.stem}: {fitted}; the simulator is {errors_c[-1]:.2f} °C RMS off")
     if not errors_c:
         raise PlacerdError(f"there are no logs in {folder / 'stressberry'}")
-    return max(errors_c)
+    click.echo(f"Worst heating curve: {max(errors_c):.2f} °C RMS; {ALLOWED_RMS_C} is allowed.")
+    return max(errors_c) <= ALLOWED_RMS_C
 
 
 def report_links(folder):
@@ -128,15 +131,25 @@ def report_power(folder):
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(folder):
+    clocks, builds = folder / "pi5-clock-threads.csv", folder / "pi5-session-build.csv"
+    verdicts = []
     try:
-        worst_c = report_coolings(folder)
+        if (folder / "stressberry").is_dir():
+            verdicts.append(report_coolings(folder))
+        if clocks.exists():
+            verdicts.append(fit_pi5.report_clocks(clocks))
+        if not verdicts:
+            raise PlacerdError(f"{folder} holds neither stressberry/ nor {clocks.name}")
+        if builds.exists():
+            fit_pi5.report_builds(builds)
+        verdicts.append(fit_pi5.report_long_runs())
         report_links(folder)
         if (folder / "sbc-bench").is_dir():
             report_power(folder)
     except PlacerdError as error:
         raise click.ClickException(str(error)) from error
-    click.echo(f"Worst heating curve: {worst_c:.2f} °C RMS; at most {ALLOWED_RMS_C} is allowed.")
-    sys.exit(worst_c > ALLOWED_RMS_C)
+    click.echo("The simulator fits." if all(verdicts) else "The simulator does NOT fit.")
+    sys.exit(not all(verdicts))
 
 
 if __name__ == "__main__":

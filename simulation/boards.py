@@ -1,8 +1,9 @@
 """The boards and coolings that the simulator knows. `benchmarks/fit_simulator.py` refits them.
 
 Heating is fitted to stressberry's logs (Nico Schlömer and contributors), and voltage and power to
-sbc-bench's (Thomas Kaiser and submitters). docs/internals/simulation.md says which figures are
-assumed.
+sbc-bench's (Thomas Kaiser and submitters). A Pi 5's speed and power are fitted to Manu Nicholas
+Jacob's measurements, and its heat sink to Aayush Marasini's. docs/internals/simulation.md says
+which figures are assumed.
 """
 
 import math
@@ -14,6 +15,8 @@ from placerd.core.board import BoardSpec, FrequencyDomain, PowerModel
 
 DOMAIN = "policy0"
 GIB = 1 << 30
+# From 600 to 1500 MHz, CNNs on a Pi 4 sped up 1.7 to 2.4 times.
+PI4_CLOCK_EXPONENT = 0.85
 
 
 class Cooling(Struct, frozen=True):
@@ -24,6 +27,9 @@ class Cooling(Struct, frozen=True):
     chip_time_s: float
     case_rise_c: float
     case_time_s: float
+    fan_gain: float = 0.0
+    """For a fan that steps with the temperature: at full speed the case sheds heat 1 + this times
+    as fast. The other figures are for the fan at rest."""
 
     @property
     def rise_c(self) -> float:
@@ -53,6 +59,9 @@ COOLINGS = {
     "rpi4b-stock": Cooling(46.7, 10.5, 6.6, 15.6, 115),
 }
 
+PI5_HEAT_SINK = Cooling(46.9, 9.0, 3.0, 34.7, 360)
+PI5_FAN = replace(PI5_HEAT_SINK, fan_gain=2.8)
+
 # Assumed: a machine whose own fans keep it far from any limit.
 SERVER_COOLING = Cooling(35.0, 10.0, 3.0, 10.0, 60)
 
@@ -74,6 +83,13 @@ class BoardKind(Struct, frozen=True, kw_only=True):
     cpu_count: int = 4
     soft_limit: tuple[float, int] | None = None
     """From this temperature on, the firmware allows only this many kHz."""
+    memory_w: float = 0.0
+    """The part of `busy_w` that comes with work, but that no clock changes."""
+    clock_exponent: float = PI4_CLOCK_EXPONENT
+    """A typical model's speed goes with the clock to this power."""
+    slots: int = 1
+    """How many frames it computes at once. `speed` is that of a lone frame."""
+    has_meter: bool = False
 
     @property
     def levels_khz(self) -> tuple[int, ...]:
@@ -82,7 +98,14 @@ class BoardKind(Struct, frozen=True, kw_only=True):
     @property
     def rest_w(self) -> float:
         """Idle at the lowest level."""
-        return self.base_w + (self.idle_w - self.base_w) * self.switching_ratio(self.levels_khz[0])
+        return self.idle_at_w(self.levels_khz[0])
+
+    def idle_at_w(self, level_khz: int) -> float:
+        return self.base_w + (self.idle_w - self.base_w) * self.switching_ratio(level_khz)
+
+    def busy_at_w(self, level_khz: int) -> float:
+        steady_w = self.base_w + self.memory_w
+        return steady_w + (self.busy_w - steady_w) * self.switching_ratio(level_khz)
 
     def switching_ratio(self, level_khz: int) -> float:
         """Frequency times voltage squared, as a share of that at the top level."""
@@ -99,7 +122,8 @@ class BoardKind(Struct, frozen=True, kw_only=True):
         lowest_khz, top_khz = self.levels_khz[0], self.levels_khz[-1]
         exponent = 1.0
         if lowest_khz < top_khz:
-            exponent = math.log(self.switching_ratio(lowest_khz), lowest_khz / top_khz)
+            work_ratio = (self.busy_at_w(lowest_khz) - self.base_w) / (self.busy_w - self.base_w)
+            exponent = math.log(work_ratio, lowest_khz / top_khz)
         power = PowerModel(idle_w=self.rest_w, busy_w=self.busy_w, clock_exponent=exponent)
         return BoardSpec(model=self.name, domains=(domain,) if has_cpufreq else (), power=power)
 
@@ -118,6 +142,7 @@ PI3 = BoardKind(
     cpu_speed=0.45,
     memory_bytes=GIB * 6 // 10,
     soft_limit=(60.0, 1_200_000),
+    slots=4,
 )
 
 PI4_BOOSTED = BoardKind(
@@ -129,6 +154,7 @@ PI4_BOOSTED = BoardKind(
     speed=1.17,
     cpu_speed=1.2,
     memory_bytes=3 * GIB,
+    slots=4,
 )
 
 # The metered board's draw, carried down to 1500 MHz by its frequency and voltage.
@@ -145,13 +171,24 @@ PI4 = replace(
 PI5 = BoardKind(
     name="Raspberry Pi 5 Model B",
     volts_by_khz=_steps(1500, 0.72, 0.76, 0.77, 0.785, 0.8, 0.815, 0.825, 0.84, 0.855, 0.87),
-    base_w=2.0,
-    idle_w=3.79,
-    busy_w=7.46,
-    speed=2.6,
+    base_w=2.30,
+    idle_w=2.85,
+    busy_w=7.61,
+    memory_w=1.02,
+    clock_exponent=0.50,
+    speed=3.5,
     cpu_speed=2.6,
     memory_bytes=7 * GIB,
+    slots=4,
+    has_meter=True,
 )
+
+# With `pipeline.threads` set to a number, a board computes one frame at a time.
+PI5_BY_THREADS = {
+    1: replace(PI5, slots=1, speed=1.58, clock_exponent=0.89, busy_w=4.37, memory_w=0.06),
+    2: replace(PI5, slots=1, speed=2.76, clock_exponent=0.81, busy_w=5.91, memory_w=0.0),
+    4: replace(PI5, slots=1),
+}
 
 GPU_SERVER = BoardKind(
     name="GPU server",

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from placerd.core.plan import Codec
 from placerd.core.profile import Block, CodecCost, ModelProfile
-from placerd.simulation.boards import BoardKind
+from placerd.simulation.boards import PI4_CLOCK_EXPONENT, BoardKind
 
 # By codec: the share of the float32 bytes left before compression, and a Pi 4's milliseconds per
 # MB of float32 to encode and to decode, scaled from a PC's by benchmarks/fit_models.py.
@@ -32,14 +32,27 @@ class Workload(Struct, frozen=True, kw_only=True):
 
     costs: ModelProfile
     """On a Pi 4 at its top clock."""
-    clock_exponent: float = 0.85
-    """Speed goes with the clock to this power: 2.5 times the clock gave CNNs 1.7 to 2.4 times."""
+    clock_exponent: float = PI4_CLOCK_EXPONENT
+    """On a Pi 4, speed goes with the clock to this power. It is less for a model that waits."""
     stage_overhead_ratio: float = 0.01
     """Each stage of a cut model costs this share of the whole on top, in lost fusion and copies."""
+    slot_exponent: float = 0.2
+    """Assumed: n frames at once give n to this power times the rate of one at a time."""
 
     def alone_ms(self, kind: BoardKind) -> float:
-        """The whole model on one board at its top clock."""
+        """A lone frame through the whole model, on one board at its top clock."""
         return self.costs.time_ms(0, self.costs.block_count) / kind.speed
+
+    def capacity_fps(self, kind: BoardKind) -> float:
+        """The same board's rate with every slot busy."""
+        return 1000 * self.slot_gain_on(kind) / self.alone_ms(kind)
+
+    def slot_gain_on(self, kind: BoardKind) -> float:
+        return float(kind.slots**self.slot_exponent)
+
+    def exponent_on(self, kind: BoardKind) -> float:
+        """A model that follows the clock less than most does so on every board."""
+        return min(1.0, self.clock_exponent * kind.clock_exponent / PI4_CLOCK_EXPONENT)
 
     def profile_on(self, head: BoardKind, rng: np.random.Generator) -> ModelProfile:
         """A profiler gets the whole model's time nearly right, and its blocks' shares less so."""
@@ -149,6 +162,7 @@ def generate_workload(rng: np.random.Generator) -> Workload:
         costs=make_profile("generated", blocks, [inputs, *transfers]),
         clock_exponent=rng.uniform(0.58, 1.0),
         stage_overhead_ratio=rng.uniform(0, 0.03),
+        slot_exponent=rng.uniform(0.03, 0.37),
     )
 
 

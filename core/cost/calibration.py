@@ -119,7 +119,7 @@ class NodeCalibration:
     """One node's speed, load and heating."""
 
     def __init__(self, view: NodeView) -> None:
-        self.timing = NodeTiming(max(view.slowness, 1e-6))
+        self.timing = NodeTiming(max(view.slowness, 1e-6), view.board.spec)
         self.heating: Heating | None = None
         self.codec_slowness = WeightedMean(
             max(view.slowness, MIN_CODEC_SLOWNESS), prior_weight=0.01, memory=1.0

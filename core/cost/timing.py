@@ -13,17 +13,21 @@ import math
 
 import numpy as np
 
+from placerd.core.board import BoardSpec
 from placerd.core.cost.estimators import Floats, Kalman
 from placerd.core.profile import ModelProfile
 
 REGIONS = 6
-# From 600 to 1500 MHz, CNNs on a Pi speed up 1.7 to 2.4 times: exponents of 0.6 to 0.95.
+# From 600 to 1500 MHz, CNNs on a Pi 4 speed up 1.7 to 2.4 times: exponents of 0.6 to 0.95.
 PRIOR_EXPONENT = 0.87
+# A Pi 5's four cores wait for memory. Five CNNs had 0.38 to 0.65, but 0.9 on one thread.
+PI5_PRIOR_EXPONENT = 0.5
+PI5_MODELS = ("Raspberry Pi 5", "Compute Module 5")
 MIN_EXPONENT, MAX_EXPONENT = 0.2, 1.1
-# Four threads give a Pi 5 2.2 times the speed of one. Four frames are assumed to give 3.3 times.
-PRIOR_SLOT_EXPONENT = 0.3
+# Four threads give a Pi 5 2.2 times the speed of one. Four frames are assumed to give 2.9 times.
+PRIOR_SLOT_EXPONENT = 0.2
 # The state is the log of the node's factor, two exponents, and the logs of the regions' factors.
-PRIOR_DEVIATION = np.array([0.4, 0.12, 0.3, *[0.12] * REGIONS])
+PRIOR_DEVIATION = np.array([0.4, 0.15, 0.3, *[0.12] * REGIONS])
 DRIFT_PER_S = np.array([0.03, 0.002, 0.002, *[0.002] * REGIONS]) ** 2
 FRAME_DEVIATION = 0.12
 WINDOW_DEVIATION = 0.02
@@ -47,9 +51,11 @@ class BlockTimes:
 
 
 class NodeTiming:
-    def __init__(self, slowness: float) -> None:
+    def __init__(self, slowness: float, spec: BoardSpec) -> None:
         self._prior = math.log(slowness)
-        prior = np.array([self._prior, PRIOR_EXPONENT, PRIOR_SLOT_EXPONENT, *[0.0] * REGIONS])
+        is_pi5 = any(name in spec.model for name in PI5_MODELS)
+        exponent = PI5_PRIOR_EXPONENT if is_pi5 else PRIOR_EXPONENT
+        prior = np.array([self._prior, exponent, PRIOR_SLOT_EXPONENT, *[0.0] * REGIONS])
         self._filter = Kalman(prior, PRIOR_DEVIATION)
 
     @property

@@ -142,7 +142,7 @@ class SimulatedCluster:
             request = None if clocks is None else ClockRequest(clocks=clocks, busy=name in busy)
             node.board.apply(now_s, request)
 
-        paces = {name: node.pace(now_s) for name, node in nodes.items()}
+        paces = {name: node.pace(now_s, duration_s) for name, node in nodes.items()}
         rates = {name: node.bytes_per_s(now_s, duration_s) for name, node in nodes.items()}
 
         def path(sender: str, receiver: str) -> tuple[float, float]:
@@ -170,11 +170,10 @@ class SimulatedCluster:
     def _heat(self, flows: Sequence[RouteFlow], duration_s: float) -> None:
         total_heat_w = sum(node.board.heat_w for node in self._nodes.values())
         for name, node in self._nodes.items():
-            own_ratio = min(1.0, sum(flow.fps * flow.cost.busy_s.get(name, 0.0) for flow in flows))
-            others_ratio = node.other_load_ratio(self.time_s)
-            load_ratio = others_ratio + (1 - others_ratio) * own_ratio
+            demand = sum(flow.fps * flow.cost.busy_s.get(name, 0.0) for flow in flows)
+            fps = sum(flow.fps for flow in flows if name in flow.cost.busy_s)
             air_rise_c = self.scenario.enclosure_c_per_w * (total_heat_w - node.board.heat_w)
-            node.board.run(self.time_s, duration_s, load_ratio, air_rise_c)
+            node.run(self.time_s, duration_s, demand, fps, air_rise_c)
 
     def _whole_frames(self, counter: str, frames: float) -> int:
         whole, self._unfinished[counter] = divmod(self._unfinished.get(counter, 0.5) + frames, 1)
@@ -223,7 +222,8 @@ class SimulatedCluster:
 
 
 def _traffic_of(flow: RouteFlow, frames: int) -> Traffic:
-    stages = zip(flow.cost.route.stages, flow.cost.stages_s, strict=True)
+    stages = zip(flow.cost.route.stages, flow.cost.stages_s, flow.demands, strict=True)
+    paces = flow.cost.paces
     return Traffic(
         delivered_frames=frames,
         latency_s=frames * flow.latency_s,
@@ -233,9 +233,11 @@ def _traffic_of(flow: RouteFlow, frames: int) -> Traffic:
                 start=stage.start,
                 end=stage.end,
                 frames=frames,
-                compute_s=frames * time_s,
+                compute_s=frames * lone_s / max(1.0, demand),
+                wall_s=frames * lone_s * paces[stage.node].stretch(demand),
+                slots=paces[stage.node].slots,
             )
-            for stage, time_s in stages
+            for stage, lone_s, demand in stages
         ),
         hops=tuple(
             HopSample(

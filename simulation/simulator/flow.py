@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from placerd.core.plan import Codec, Route, Stage
 from placerd.simulation.models import Workload
+from placerd.simulation.simulator.pace import Pace
 
 Resource = tuple[Literal["cpu", "codec", "interface"], str]
 Holds = dict[int, Resource | None]
@@ -33,13 +34,6 @@ SPARE_FRAMES = 0.5
 _SPILL_ROUNDS = 3
 
 
-class Pace(Struct, frozen=True):
-    """A node's speeds just now, against a Pi 4 at its top clock with nothing else to do."""
-
-    inference: float
-    cpu: float
-
-
 class Hop(Struct, frozen=True):
     sender: str
     receiver: str
@@ -55,13 +49,15 @@ class RouteCost(Struct, frozen=True, kw_only=True):
 
     route: Route
     stages_s: tuple[float, ...]
+    """Of a lone frame."""
+    paces: Mapping[str, Pace]
     hops: tuple[Hop, ...]
     limits_s: dict[Resource, float]
     """Time of the resources that hold this route back once they are full."""
     intrusions_s: dict[Resource, float]
     """CPU time on nodes where it has no stage, which it takes whether there is room or not."""
     busy_s: dict[str, float]
-    """CPU time by node, without the stalls."""
+    """A lone frame's CPU time by node, without the stalls."""
     latency_s: float
     """With nothing ahead of it."""
 
@@ -76,6 +72,8 @@ class RouteFlow(Struct, frozen=True):
     cost: RouteCost
     fps: float
     latency_s: float
+    demands: tuple[float, ...]
+    """By stage, that of all routes on its node."""
 
 
 class Costing:
@@ -118,14 +116,16 @@ class Costing:
         busy_s = {}
         for node, seconds in codec_s.items():
             busy_s[node] = compute_s.get(node, 0.0) + CODEC_CONTENTION * seconds
-            stall_s = self._stall_ratio * min(busy_s[node], wire_s.get(node, 0.0))
-            (limits_s if node in compute_s else intrusions_s)["cpu", node] = busy_s[node] + stall_s
+            full_s = busy_s[node] / paces[node].full_gain
+            stall_s = self._stall_ratio * min(full_s, wire_s.get(node, 0.0))
+            (limits_s if node in compute_s else intrusions_s)["cpu", node] = full_s + stall_s
             if node in wire_s:
                 limits_s["codec", node] = seconds
                 limits_s["interface", node] = wire_s[node] + stall_s
         return RouteCost(
             route=route,
             stages_s=stages_s,
+            paces=paces,
             hops=hops,
             limits_s=limits_s,
             intrusions_s=intrusions_s,
@@ -169,15 +169,26 @@ def solve(costs: Sequence[RouteCost], offered_fps: float, head: str) -> list[Rou
     for index, (cost, fps) in enumerate(zip(costs, rates, strict=True)):
         if not fps:
             continue
+        demands = tuple(_demand(costs, rates, stage.node) for stage in cost.route.stages)
+        stages = zip(cost.route.stages, cost.stages_s, demands, strict=True)
+        latency_s = cost.latency_s + sum(
+            lone_s * (cost.paces[stage.node].stretch(demand) - 1)
+            for stage, lone_s, demand in stages
+        )
         if held_by.get(index) == head_cpu:
-            # The worker keeps one frame waiting behind the one that the head computes.
-            latency_s = cost.latency_s + 1 / home_fps
+            # The worker keeps one frame waiting behind those that the head computes.
+            latency_s += 1 / home_fps
         elif held_by.get(index):
-            latency_s = _full_latency_s(cost, fps)
+            latency_s = _full_latency_s(cost, latency_s, fps)
         else:
-            latency_s = min(cost.latency_s + _queueing_s(cost, used), _full_latency_s(cost, fps))
-        flows.append(RouteFlow(cost, fps, latency_s))
+            full_s = _full_latency_s(cost, latency_s, fps)
+            latency_s = min(latency_s + _queueing_s(cost, used), full_s)
+        flows.append(RouteFlow(cost, fps, latency_s, demands))
     return flows
+
+
+def _demand(costs: Sequence[RouteCost], rates: Sequence[float], node: str) -> float:
+    return sum(fps * cost.busy_s.get(node, 0.0) for cost, fps in zip(costs, rates, strict=True))
 
 
 def _usage(costs: Sequence[RouteCost], rates: Sequence[float]) -> defaultdict[Resource, float]:
@@ -228,10 +239,10 @@ def _give_way(costs: Sequence[RouteCost], rates: list[float]) -> bool:
     return bool(overfull)
 
 
-def _full_latency_s(cost: RouteCost, fps: float) -> float:
+def _full_latency_s(cost: RouteCost, unqueued_s: float, fps: float) -> float:
     """The worker lets in the frames that keep a route's slowest part busy, and a little more."""
-    window = math.ceil(cost.latency_s / max(cost.limits_s.values()) + SPARE_FRAMES)
-    return max(cost.latency_s, window / fps)
+    window = math.ceil(unqueued_s / max(cost.limits_s.values()) + SPARE_FRAMES)
+    return max(unqueued_s, window / fps)
 
 
 def _queueing_s(cost: RouteCost, used: Mapping[Resource, float]) -> float:

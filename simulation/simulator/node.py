@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from placerd.core.observation import NodeView
 from placerd.core.plan import Span
-from placerd.simulation.simulator.flow import Pace
+from placerd.simulation.boards import PI5, BoardKind
+from placerd.simulation.simulator.ondemand import SHORTEST_NOTICED_S
+from placerd.simulation.simulator.pace import Pace
 from placerd.simulation.simulator.physics import SimulatedBoard, settle
 from placerd.simulation.world import NodeSetup, Scenario
 
@@ -13,9 +15,12 @@ BYTES_PER_MBIT = 125_000
 # A link that carries nothing at all would be dropped by the daemon; here it crawls.
 SLOWEST_MBPS = 0.01
 
-# Assumed, on a Pi 4: building a session, and the share of the CPUs that takes from inference.
-BUILD_S = 0.15
-BUILD_S_PER_BYTE = 12e-9
+# Building a session on a Pi 5, fitted to Manu Nicholas Jacob's times with the file in memory.
+BUILD_S = 0.023
+BUILD_S_PER_FILE_BYTE = 1.9e-9
+# The profiles of ResNet-18 and ResNet-50 count 2.2 and 2.3 times the size of their files.
+MEMORY_PER_FILE_BYTE = 2.25
+# Assumed: the share of the CPUs that building takes from inference.
 BUILD_LOAD_RATIO = 0.3
 SPARE_SESSION_BYTES = 512 << 20
 
@@ -31,6 +36,12 @@ STALE_AFTER_REPORTS = 3
 SPEED_NOISE = 0.02
 
 
+def build_s(kind: BoardKind, memory_bytes: float) -> float:
+    """The time to build a stage's session at the top clock."""
+    on_pi5_s = BUILD_S + BUILD_S_PER_FILE_BYTE * memory_bytes / MEMORY_PER_FILE_BYTE
+    return on_pi5_s * PI5.cpu_speed / kind.cpu_speed
+
+
 class SimulatedNode:
     """Draws the same random numbers whatever the plan, so that runs of one seed are paired."""
 
@@ -44,6 +55,11 @@ class SimulatedNode:
         slowness = scenario.nodes[0].kind.speed / setup.kind.speed
         self._slowness = 1.0 if self._is_head else slowness * self._noise.lognormvariate(0, 0.1)
         self._luck = 1.0
+        self._exponent = self._workload.exponent_on(setup.kind)
+        self._slot_gain = self._workload.slot_gain_on(setup.kind)
+        self._frame_s = self._workload.alone_ms(setup.kind) / 1000
+        """How long the latest frames kept the node busy, each."""
+        self._busy_ratio = 0.0
         self._reported = self.board.state
         self._late_reports = 0
 
@@ -61,11 +77,33 @@ class SimulatedNode:
         others = self.setup.other_load_ratio.at(now_s)
         return others + (1 - others) * BUILD_LOAD_RATIO if self._building_s else others
 
-    def pace(self, now_s: float) -> Pace:
-        kind, clock_ratio = self.setup.kind, self.board.clock_ratio
+    def pace(self, now_s: float, duration_s: float) -> Pace:
+        """The mean over the coming `duration_s`, in which the governor may have yet to rise."""
+        kind, board = self.setup.kind, self.board
         free_ratio = (1 - self.other_load_ratio(now_s)) * self._luck
-        inference = kind.speed * clock_ratio**self._workload.clock_exponent
-        return Pace(inference * free_ratio, kind.cpu_speed * clock_ratio * free_ratio)
+        work_s = min(self._frame_s, duration_s)
+        if work_s > SHORTEST_NOTICED_S:
+            # The first frame raises the clock for those that follow.
+            work_s = max(work_s, self._busy_ratio * duration_s)
+        lone_ratio = board.speed_ratio(self._exponent, work_s)
+        return Pace(
+            inference=kind.speed * lone_ratio * free_ratio,
+            cpu=kind.cpu_speed * board.speed_ratio(1.0, work_s) * free_ratio,
+            slots=kind.slots,
+            full_gain=self._slot_gain * board.speed_ratio(self._exponent, duration_s) / lone_ratio,
+        )
+
+    def run(
+        self, now_s: float, duration_s: float, demand: float, fps: float, air_rise_c: float
+    ) -> None:
+        """Compute `fps` frames a second, at a `demand` as `Pace` defines it."""
+        self._busy_ratio = min(1.0, demand)
+        if fps:
+            self._frame_s = demand / fps
+        others_ratio = self.other_load_ratio(now_s)
+        load_ratio = others_ratio + (1 - others_ratio) * self._busy_ratio
+        unbroken_s = max(self._frame_s if fps else 0.0, sum(self._building_s.values()))
+        self.board.run(now_s, duration_s, load_ratio, air_rise_c, unbroken_s)
 
     def prepare(self, spans: Iterable[Span]) -> float:
         """Build the missing sessions, and give up on any others. Returns the seconds left."""
@@ -110,13 +148,14 @@ class SimulatedNode:
             board=self._reported,
             memory_budget_bytes=self.setup.kind.memory_bytes,
             slowness=self._slowness,
+            slots=self.setup.kind.slots,
             ready_spans=tuple(self._sessions),
             stale=self._late_reports >= STALE_AFTER_REPORTS,
         )
 
     def _build_s(self, span: Span) -> float:
-        work_s = BUILD_S + BUILD_S_PER_BYTE * self._workload.costs.memory_bytes(*span)
-        return work_s / (self.setup.kind.cpu_speed * self.board.clock_ratio)
+        memory_bytes = self._workload.costs.memory_bytes(*span)
+        return build_s(self.setup.kind, memory_bytes) / self.board.clock_ratio
 
     def _measure_link(self, now_s: float, period_s: float, carried_frames: bool) -> None:
         error = self._noise.gauss()

@@ -1,5 +1,7 @@
 """Small scenarios whose right answers can be worked out by hand."""
 
+from msgspec.structs import replace
+
 from placerd.core.observation import Goal
 from placerd.core.profile import Block
 from placerd.simulation.boards import COOLINGS, PI4
@@ -9,6 +11,7 @@ from placerd.simulation.world import NodeSetup, Scenario
 
 BLOCKS = 4
 TENSOR_BYTES = 125_000
+ONE_SLOT_PI4 = replace(PI4, slots=1)
 
 
 def four_blocks():
@@ -19,7 +22,7 @@ def four_blocks():
 
 
 def cool_pi(name, **changes):
-    setup = {"kind": PI4, "cooling": COOLINGS["rpi4b-icetower-fan-on"]} | changes
+    setup = {"kind": ONE_SLOT_PI4, "cooling": COOLINGS["rpi4b-icetower-fan-on"]} | changes
     return NodeSetup(name=name, **setup)
 
 

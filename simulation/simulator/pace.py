@@ -1,0 +1,31 @@
+"""How fast a node computes, with one frame or with several at once."""
+
+import math
+
+from msgspec import Struct
+
+
+class Pace(Struct, frozen=True):
+    """A node's speeds just now, against a Pi 4 at its top clock with nothing else to do.
+
+    **Demand** is the frames per second that the node computes, times a lone frame's time. Up to 1
+    each frame is alone. From there frames overlap, until at `full_gain` every slot is busy.
+    """
+
+    inference: float
+    """Of a lone frame, which has every core."""
+    cpu: float
+    slots: int = 1
+    full_gain: float = 1.0
+    """The rate with a frame always waiting, over a lone frame's: slots, and the governor's rise."""
+
+    def parallel_frames(self, demand: float) -> float:
+        if demand <= 1:
+            return 1.0
+        if demand >= self.full_gain:
+            return self.slots
+        return float(self.slots ** math.log(demand, self.full_gain))
+
+    def stretch(self, demand: float) -> float:
+        """A frame's time in its stage, over a lone frame's."""
+        return self.parallel_frames(demand) / min(max(1.0, demand), self.full_gain)
