@@ -152,5 +152,16 @@ def _output_format(graph: ModelGraph, settings: TaskSettings) -> OutputFormat:
         class_count=max(metadata.names) + 1 if metadata.names else None,
         segments=metadata.task == "segment",
         oriented=metadata.task == "obb",
-        keypoint_shape=metadata.keypoint_shape if metadata.task == "pose" else None,
+        keypoint_shape=_keypoint_shape(graph) if metadata.task == "pose" else None,
     )
+
+
+def _keypoint_shape(graph: ModelGraph) -> tuple[int, int] | None:
+    """Early exports do not note it. The length of a row tells, unless it suits both 2 and 3."""
+    metadata, shape = graph.metadata, graph.outputs[0].shape or ()
+    if metadata.keypoint_shape or len(shape) != 3:
+        return metadata.keypoint_shape
+    length, used = (shape[2], 6) if metadata.end_to_end else (shape[1], 4 + len(metadata.names))
+    left = (length or 0) - used
+    fitting = [(left // values, values) for values in (2, 3) if left > 0 and left % values == 0]
+    return fitting[0] if len(fitting) == 1 and metadata.names else None

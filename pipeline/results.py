@@ -53,7 +53,7 @@ class ResultReader:
     def _check_shapes(self) -> None:
         """Reads a blank answer, which fails only for what would fail every picture."""
         description = self._description
-        if class_count := description.output_format.class_count:
+        if description.task == "yolo" and (class_count := description.output_format.class_count):
             check_labels(description.labels, class_count)
         if all(map(_has_known_size, description.outputs)):
             outputs = {tensor.name: _zeros(tensor) for tensor in description.outputs}

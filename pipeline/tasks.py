@@ -13,7 +13,7 @@ from placerd.pipeline.decoding.layouts import gather
 from placerd.pipeline.decoding.objects import MAX_CANDIDATES as MAX_CANDIDATES
 from placerd.pipeline.decoding.objects import MAX_DETECTIONS as MAX_DETECTIONS
 from placerd.pipeline.decoding.objects import find_objects, shapes
-from placerd.pipeline.decoding.scores import probabilities
+from placerd.pipeline.decoding.scores import count_classes, probabilities
 from placerd.pipeline.model.picture_geometry import Placement, Size, place
 from placerd.pipeline.protocol.codecs import Array, Tensors
 from placerd.pipeline.protocol.description import OutputFormat, TaskSettings
@@ -81,11 +81,12 @@ def load_task(settings: TaskSettings) -> Task:
 
 def classify(outputs: Tensors, picture: Picture, *, top_k: int) -> list[dict[str, Any]]:
     """The likeliest classes by the first output, which holds logits or probabilities."""
+    output = next(iter(outputs.values()))
+    check_labels(picture.labels, count_classes(output))
     with np.errstate(all="ignore"):
-        scores = probabilities(next(iter(outputs.values())), picture.output_format)
-    check_labels(picture.labels, len(scores))
+        scores = probabilities(output, picture.output_format)
     best = np.argsort(-scores, kind="stable")[:top_k]
-    return [_finding(picture, number, scores[number]) for number in best]
+    return _findings(picture, best, scores[best])
 
 
 def yolo(
@@ -102,11 +103,9 @@ def yolo(
             check_labels(picture.labels, class_count)
         elif (highest := int(found.classes.max(initial=0))) >= len(picture.labels):
             check_labels(picture.labels, highest + 1, at_least=True)
-        return [
-            _finding(picture, found.classes[index], found.scores[index])
-            | {key: points.tolist() for key, points in shape.items()}
-            for index, shape in shapes(found, output, picture.placement)
-        ]
+        findings = _findings(picture, found.classes, found.scores)
+        pairs = zip(findings, shapes(found, output, picture.placement), strict=True)
+        return [finding | shape for finding, shape in pairs if shape]
 
 
 def check_labels(labels: Mapping[int, str], class_count: int, *, at_least: bool = False) -> None:
@@ -122,8 +121,11 @@ def check_labels(labels: Mapping[int, str], class_count: int, *, at_least: bool 
         )
 
 
-def _finding(picture: Picture, number: int, score: float) -> dict[str, Any]:
-    return {"class": int(number), "label": picture.label(number), "score": round(float(score), 4)}
+def _findings(picture: Picture, classes: Array, scores: Array) -> list[dict[str, Any]]:
+    return [
+        {"class": number, "label": picture.label(number), "score": round(min(score, 1.0), 4)}
+        for number, score in zip(classes.tolist(), scores.tolist(), strict=True)
+    ]
 
 
 def _from_numpy(value: object) -> Any:

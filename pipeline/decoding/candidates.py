@@ -7,7 +7,6 @@ those that do, and of a sample of the rest, because a wrong layout may let none 
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
@@ -19,6 +18,8 @@ from placerd.pipeline.protocol.description import OutputLayout
 
 # A box given in fractions of the input may reach past its edge, but not this far.
 MAX_FRACTION = 2.0
+# YOLOX gives sizes as logarithms. This one would be 8,800 pixels at the finest stride.
+MAX_LOGARITHM = 7.0
 
 
 class _MisfitError(Exception):
@@ -37,28 +38,27 @@ class Candidates:
     class_count: int | None
     """None if the rows give only their best class."""
 
-    def take(self, which: Array | list[int]) -> Self:
-        return replace(
-            self,
-            corners=self.corners[which],
-            scores=self.scores[which],
-            classes=self.classes[which],
-            extras=self.extras[which],
-        )
+    def take(self, which: Array | list[int]) -> "Candidates":
+        which = np.asarray(which, np.intp)
+        columns = self.corners[which], self.scores[which], self.classes[which], self.extras[which]
+        return Candidates(*columns, self.class_count)
 
 
-def read_candidates(output: DetectorOutput, layout: OutputLayout, min_score: float) -> Candidates:
+def read_candidates(
+    output: DetectorOutput, layout: OutputLayout, min_score: float, max_count: int
+) -> Candidates:
     """Best first."""
     # Rows of zeros are padding, whatever the threshold.
     min_score = max(min_score, 1e-30)
     try:
         found = _READERS[layout](output, min_score)
-        finite = np.isfinite(found.corners).all(axis=1) & np.isfinite(found.extras).all(axis=1)
-        found = found.take(finite & (found.scores >= min_score))
-        _check_sizes(found.corners[:, 2:] - found.corners[:, :2])
+        sizes = found.corners[:, 2:] - found.corners[:, :2]
+        finite = np.isfinite(sizes.sum(axis=1) + found.extras.sum(axis=1))
+        (likely,) = np.nonzero(finite & (found.scores >= min_score))
+        likely = likely[_has_sound_size(sizes[likely])]
     except _MisfitError as reason:
         raise output.misfit(layout, str(reason)) from None
-    return found.take(np.argsort(-found.scores, kind="stable"))
+    return found.take(likely[np.argsort(-found.scores[likely], kind="stable")[:max_count]])
 
 
 def _yolov8(output: DetectorOutput, min_score: float) -> Candidates:
@@ -83,9 +83,10 @@ def _yolov5(output: DetectorOutput, min_score: float) -> Candidates:
 def _yolox(output: DetectorOutput, min_score: float) -> Candidates:
     """As YOLOv5, but the centre is an offset in its cell, and the size a logarithm."""
     cells = _cells(output.input_size, len(output.table))
-    if np.median(np.abs(sample(output.table)[:, :2])) > max(output.input_size) / 10:
-        raise _MisfitError("its boxes are already in pixels")
     likely = output.table[:, 4] >= min_score
+    sizes = output.table[likely, 2:4] if likely.any() else sample(output.table)[:, 2:4]
+    if 2 * np.count_nonzero(sizes > MAX_LOGARITHM) > sizes.size:
+        raise _MisfitError("its boxes are already in pixels")
     _check_scores(sample(output.table)[:, 4:])
     rows, cells = output.table[likely], cells[likely]
     rows[:, :2] = (rows[:, :2] + cells[:, :2]) * cells[:, 2:]
@@ -126,7 +127,7 @@ _READERS = {
 def _scored_by_class(
     output: DetectorOutput, rows: Array, min_score: float, first_class: int
 ) -> tuple[Candidates, Array]:
-    """The likely boxes, and the rows that were checked."""
+    """The likely boxes, and the first four values of the rows that were checked."""
     end = rows.shape[1] - output.extra_count
     class_count, named_count = end - first_class, output.form.class_count
     if class_count < 1:
@@ -139,29 +140,34 @@ def _scored_by_class(
     # No class scores above 1, so a box can score no more than it does for being an object.
     best_possible = rows[:, 4] if has_objectness else rows[:, 4:end].max(axis=1)
     likely = rows[best_possible >= min_score]
-    seen = np.vstack([likely, sample(rows)])
-    _check_scores(seen[:, 4:end])
+    _check_scores(best_possible)
     by_class = likely[:, first_class:end]
-    scores = by_class.max(axis=1) * (likely[:, 4] if has_objectness else 1)
+    scores = by_class.max(axis=1)
+    if has_objectness:
+        _check_scores(np.concatenate([by_class, sample(rows)[:, first_class:end]]))
+        scores *= likely[:, 4]
     corners = _corners(likely[:, :4])
-    return Candidates(corners, scores, by_class.argmax(axis=1), likely[:, end:], class_count), seen
+    found = Candidates(corners, scores, by_class.argmax(axis=1), likely[:, end:], class_count)
+    return found, np.concatenate([likely[:, :4], sample(rows)[:, :4]])
 
 
 def _with_class_numbers(output: DetectorOutput, min_score: float) -> tuple[Candidates, Array]:
-    """The likely boxes, and the rows that were checked."""
+    """The likely boxes, and the first four values of the rows that were checked."""
     rows, width = output.table, 6 + output.extra_count
     # With no metadata, several more values can be left aside, but a lone one may be an angle.
     if rows.shape[1] != width and (output.extra_count or rows.shape[1] < 8):
         raise _MisfitError(f"its rows have {rows.shape[1]} values, not {width}")
     likely = rows[rows[:, 4] >= min_score]
-    seen = np.vstack([likely, sample(rows)])
     # Some exporters pad with rows of -1.
-    _check_scores(seen[seen[:, 4] != -1, 4])
+    seen = np.concatenate([likely, sample(rows)])
+    seen = seen[seen[:, 4] != -1]
+    _check_scores(seen[:, 4])
     classes = likely[:, 5]
     max_class = (output.form.class_count or 1 << 24) - 1
     if not has_class_numbers(rows) or ((classes < 0) | (classes > max_class)).any():
         raise _MisfitError("the sixth value of a row is not one of the model's classes")
-    return Candidates(likely[:, :4], likely[:, 4], classes.astype(int), likely[:, 6:], None), seen
+    found = Candidates(likely[:, :4], likely[:, 4], classes.astype(int), likely[:, 6:], None)
+    return found, seen[:, :4]
 
 
 def _in_pixels(
@@ -175,35 +181,41 @@ def _in_pixels(
         if shape := output.form.keypoint_shape:
             extras = extras * np.tile([*output.input_size, 1][: shape[1]], shape[0])
         return replace(found, corners=found.corners * np.tile(output.input_size, 2), extras=extras)
-    if 0 < extent <= max(MAX_FRACTION, max(output.input_size) / 20):
-        raise _MisfitError("every box is a speck in the corner")
+    has_logarithms = output.rows_per_cell(row_count) == 1 and seen[:, 2:].max() <= MAX_LOGARITHM
+    if extent > 0 and (extent <= MAX_FRACTION or has_logarithms):
+        raise _MisfitError("every box is a speck")
     return found
 
 
 def _check_scores(scores: Array) -> None:
-    impossible = scores[(scores < -ROUNDING) | (scores > 1 + ROUNDING)]
-    if len(impossible):
-        raise _MisfitError(f"it would have a score of {impossible[0]:.3g}")
-    if scores.size and np.isnan(scores).all():
+    if not scores.size:
+        return
+    # These two pass over NaN.
+    low, high = np.fmin.reduce(scores, axis=None), np.fmax.reduce(scores, axis=None)
+    if np.isnan(high):
         raise _MisfitError("its scores are not numbers")
+    if low < -ROUNDING or high > 1 + ROUNDING:
+        raise _MisfitError(f"it would have a score of {high if high > 1 + ROUNDING else low:.3g}")
 
 
-def _check_sizes(sizes: Array) -> None:
-    if 2 * (sizes < 0).any(axis=1).sum() > len(sizes):
+def _has_sound_size(sizes: Array) -> Array:
+    """A box that is inside out is dropped, but most of them cannot be."""
+    sound = np.asarray(np.minimum(sizes[:, 0], sizes[:, 1]) >= 0)
+    if 2 * np.count_nonzero(sound) < len(sizes):
         raise _MisfitError("its boxes would be inside out")
     if len(sizes) and sizes.max() < 1:
         raise _MisfitError("every box is a speck")
+    return sound
 
 
-def _extent(rows: Array) -> float:
+def _extent(boxes: Array) -> float:
     """The largest number in any box."""
-    boxes = rows[:, :4]
     return float(np.abs(boxes[np.isfinite(boxes)]).max(initial=0))
 
 
 def _corners(boxes: Array) -> Array:
     centres, halves = boxes[:, :2], boxes[:, 2:] / 2
-    return np.hstack([centres - halves, centres + halves])
+    return np.concatenate([centres - halves, centres + halves], axis=1)
 
 
 @functools.lru_cache(maxsize=4)

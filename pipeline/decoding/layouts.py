@@ -4,6 +4,7 @@ A layout says what the numbers in a row mean. A row describes one box. Most dete
 input into cells at three strides, and give a row for each cell, or three for each as YOLOv5 does.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -20,8 +21,8 @@ _STRIDE_SETS = (STRIDES, (4, *STRIDES), (*STRIDES, 64), (16, 32))
 _USUAL_MASK_WEIGHTS = 32
 _USUAL_FINAL_ROWS = 300
 _SAMPLE_ROWS = 256
-# A class score below this is the background's.
-_QUIET_SCORE = 0.01
+# A score below this is the background's.
+_QUIET_SCORE = 0.1
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,7 @@ class DetectorOutput:
 
     def rows_per_cell(self, row_count: int) -> int | None:
         """None if that many rows do not suit the cells of the input."""
-        width, height = self.input_size
-        for strides in _STRIDE_SETS:
-            cells = sum(math.ceil(width / s) * math.ceil(height / s) for s in strides)
-            # The few cells of a tiny input are as many as some model's values in a row.
-            if row_count in (cells, 3 * cells) and cells > 150:
-                return row_count // cells
-        return None
+        return _rows_per_cell(self.input_size).get(row_count)
 
     def misfit(self, layout: OutputLayout, reason: str) -> TaskError:
         """The error for an output that cannot have this layout."""
@@ -76,9 +71,11 @@ class DetectorOutput:
         return TaskError(f"the output {self._shape} cannot be {layout}: {reason}. {advice}")
 
     def ambiguity(self, *layouts: str) -> TaskError:
+        """The error for an output that could have any of these layouts."""
+        possible = [layout for layout in layouts if layout in self._possible_layouts()]
         return TaskError(
             f"nothing says how to read the output {self._shape}. "
-            f"Set source.layout to the model's own: {_either(list(layouts))}"
+            f"Set source.layout to the model's own: {_either(possible)}"
         )
 
     @property
@@ -101,6 +98,9 @@ def gather(outputs: Tensors, form: OutputFormat, input_size: Size) -> DetectorOu
     if outputs.keys() == {"labels", "boxes", "scores"}:
         return DetectorOutput(_joined(outputs), None, form, input_size)
     arrays = list(outputs.values())
+    if len(arrays) == 1 and arrays[0].shape[1:] == (7,) and not arrays[0][:, 0].any():
+        # YOLOv7 with NMS built in: the picture's number in the batch, corners, class and score.
+        arrays = [arrays[0][None, :, [1, 2, 3, 4, 6, 5]]]
     table = next((array for array in arrays if array.ndim == 3), arrays[0])
     if table.ndim != 3 or len(table) != 1 or (min(table.shape[1:]) < 5 and table.shape[2] < 6):
         raise TaskError(
@@ -127,14 +127,14 @@ def layout_of(output: DetectorOutput) -> OutputLayout:
             # With nothing to say that overlaps have been dropped, they are dropped here.
             return "end-to-end" if output.form.from_ultralytics else "deepstream"
         if _has_corners(output.table):
-            if output.form.from_ultralytics:
+            if output.form.from_ultralytics and not output.rows_per_cell(row_count):
                 return "end-to-end"
             raise output.ambiguity("deepstream", "end-to-end")
     class_count = output.form.class_count
     if output.is_transposed or (class_count and width == 4 + class_count):
         return "yolov8"
     if not class_count and output.rows_per_cell(row_count) != 3 and _lacks_objectness(output):
-        raise output.ambiguity("yolov8", "yolov5", "yolox")
+        raise output.ambiguity("yolov8", "yolov5", "yolox", "rt-detr")
     return "yolov5"
 
 
@@ -158,15 +158,32 @@ def _has_corners(rows: Array) -> bool:
 def _lacks_objectness(output: DetectorOutput) -> bool:
     """Whether the fifth value acts as one more class's score, and not as that of being an object.
 
-    With such a score, an object has two high values, and the background's classes are not all low.
+    With such a score, an object has two high values. Training then leaves the background's class
+    scores free, so they stay well above it, unless the model fixes it at 1 as YOLOv6 does.
     """
     scores = output.table[:, 4 : output.table.shape[1] - output.extra_count]
-    if scores.shape[1] < 2 or not np.median(sample(scores)[:, 1:].max(axis=1)) < _QUIET_SCORE:
+    if scores.shape[1] < 2 or not len(scores) or (scores[:, 0] == 1).all():
+        return False
+    some = sample(scores)
+    fifth, best_class = np.median([some[:, 0], some[:, 1:].max(axis=1)], axis=1)
+    if best_class > min(_QUIET_SCORE, max(_QUIET_SCORE / 10, 10 * fifth)):
         return False
     pairs = np.stack([scores[:, 0], scores[:, 1:].max(axis=1)])
     high, low = pairs.max(axis=0), pairs.min(axis=0)
-    alone = (low < 0.05 * high)[high > 10 * _QUIET_SCORE]
+    alone = (low < np.minimum(high / 5, _QUIET_SCORE))[high > _QUIET_SCORE]
     return bool(2 * alone.sum() > len(alone))
+
+
+@functools.lru_cache(maxsize=8)
+def _rows_per_cell(input_size: Size) -> dict[int, int]:
+    """By each number of rows that suits the cells of that input."""
+    width, height = input_size
+    counts = (
+        sum(math.ceil(width / stride) * math.ceil(height / stride) for stride in strides)
+        for strides in reversed(_STRIDE_SETS)
+    )
+    # The few cells of a tiny input are as many as some model's values in a row.
+    return {cells * rows: rows for cells in counts if cells > 150 for rows in (1, 3)}
 
 
 def _joined(outputs: Tensors) -> Array:

@@ -1,6 +1,7 @@
 """The objects that a detector found, with their shapes in the picture's own pixels."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,7 @@ MAX_DETECTIONS = 300
 def find_objects(output: DetectorOutput, min_score: float, max_overlap: float) -> Candidates:
     """Each object once, best first."""
     layout = layout_of(output)
-    found = read_candidates(output, layout, min_score)
-    found = found.take(np.arange(min(len(found.scores), MAX_CANDIDATES)))
+    found = read_candidates(output, layout, min_score, MAX_CANDIDATES)
     if layout in ("end-to-end", "rt-detr"):
         # These keep one box for each object, so boxes that overlap are a crowd.
         return found
@@ -33,31 +33,35 @@ def find_objects(output: DetectorOutput, min_score: float, max_overlap: float) -
 
 def shapes(
     found: Candidates, output: DetectorOutput, placement: Placement
-) -> Iterator[tuple[int, dict[str, Array]]]:
-    """Each object's index, with its `box` and any `outline` or `keypoints`."""
-    boxes = placement.to_source(found.corners).round(1)
-    for index, (corners, extras) in enumerate(zip(found.corners, found.extras, strict=True)):
-        shape = {"box": boxes[index]}
-        if output.prototypes is not None:
-            points = outline(output.prototypes, extras, corners, output.input_size)
-            if not len(points):
-                # Ultralytics drops an object whose mask is empty, too.
-                continue
-            shape["outline"] = placement.to_source(points).round(1)
-        elif output.form.keypoint_shape:
-            shape["keypoints"] = _keypoints(extras.reshape(output.form.keypoint_shape), placement)
-        elif output.form.oriented:
-            points = _turned(corners, extras[-1])
-            shape["box"] = placement.to_source(np.r_[points.min(0), points.max(0)]).round(1)
+) -> Iterator[dict[str, Any] | None]:
+    """Each object's `box`, and any `outline` or `keypoints`. None for one whose mask is empty."""
+    boxes = placement.to_source(found.corners).round(1).tolist()
+    if output.prototypes is not None:
+        for box, corners, weights in zip(boxes, found.corners, found.extras, strict=True):
+            points = outline(output.prototypes, weights, corners, output.input_size)
+            points = placement.to_source(points).round(1)
+            # Ultralytics drops such an object too.
+            yield {"box": box, "outline": points.tolist()} if len(points) else None
+    elif shape := output.form.keypoint_shape:
+        poses = _keypoints(found.extras.reshape(-1, *shape), placement).tolist()
+        yield from ({"box": box, "keypoints": pose} for box, pose in zip(boxes, poses, strict=True))
+    elif output.form.oriented:
+        for points in map(_turned, found.corners, found.extras[:, -1]):
+            upright = placement.to_source(np.r_[points.min(0), points.max(0)])
             # Cut off at the picture's edges, it would no longer be a rectangle.
-            shape["outline"] = placement.to_source(points, clip=False).round(1)
-        yield index, shape
+            turned = placement.to_source(points, clip=False)
+            yield {"box": upright.round(1).tolist(), "outline": turned.round(1).tolist()}
+    else:
+        yield from ({"box": box} for box in boxes)
 
 
-def _keypoints(points: Array, placement: Placement) -> Array:
+def _keypoints(poses: Array, placement: Placement) -> Array:
     """x, y and score. A model that does not score its keypoints is taken to be sure of them."""
-    scores = points[:, 2].astype(float) if points.shape[1] == 3 else np.ones(len(points))
-    return np.column_stack([placement.to_source(points[:, :2]).round(1), scores.round(4)])
+    points = np.ones((*poses.shape[:2], 3))
+    points[..., :2] = placement.to_source(poses[..., :2]).round(1)
+    if poses.shape[2] == 3:
+        points[..., 2] = poses[..., 2].astype(float).round(4)
+    return points
 
 
 def _turned(corners: Array, angle: float) -> Array:

@@ -4,25 +4,47 @@ import numpy as np
 
 from placerd.pipeline.protocol.codecs import Array
 
-# Oriented boxes are compared this many at a time, which bounds the memory that it takes.
+# Boxes are compared this many at a time, which bounds the memory that it takes.
 _BATCH = 64
+_BITS = np.uint64(1) << np.arange(_BATCH, dtype=np.uint64)
 _TINY = 1e-7
 
 
 def suppress(corners: Array, classes: Array, max_overlap: float, max_count: int) -> list[int]:
-    """Which boxes stay, of some that are sorted best first."""
-    areas = (corners[:, 2:] - corners[:, :2]).prod(axis=1)
+    """Which boxes stay, of some that are sorted best first.
+
+    A call to NumPy costs more than a few hundred comparisons. So each batch is compared with itself
+    at once, and the boxes that stay are then compared with all the weaker ones at once.
+    """
+    sides = np.ascontiguousarray(corners.T)
+    areas = (sides[2] - sides[0]) * (sides[3] - sides[1])
+
+    def ousts(better: Array, weaker: Array) -> Array:
+        first, second = sides[:, better, None], sides[:, None, weaker]
+        width, height = np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2])
+        shared = np.maximum(width, 0) * np.maximum(height, 0)
+        overlaps = shared > max_overlap * (areas[better, None] + areas[weaker] - shared)
+        return np.asarray(overlaps & (classes[better, None] == classes[weaker]))
+
     waiting = np.arange(len(corners))
     kept: list[int] = []
     while len(waiting) and len(kept) < max_count:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(int(best))
-        low = np.maximum(corners[best, :2], corners[waiting, :2])
-        high = np.minimum(corners[best, 2:], corners[waiting, 2:])
-        shared = (high - low).clip(min=0).prod(axis=1)
-        overlaps = shared > max_overlap * (areas[best] + areas[waiting] - shared)
-        waiting = waiting[~overlaps | (classes[waiting] != classes[best])]
-    return kept
+        batch, waiting = waiting[:_BATCH], waiting[_BATCH:]
+        staying = batch[_not_ousted(ousts(batch, batch))]
+        kept += staying.tolist()
+        if len(waiting):
+            waiting = waiting[~ousts(staying, waiting).any(axis=0)]
+    return kept[:max_count]
+
+
+def _not_ousted(ousts: Array) -> list[int]:
+    """Row by row, with each row as the bits of one number. A box that has gone ousts nothing."""
+    staying, gone = [], 0
+    for index, row in enumerate((ousts @ _BITS[: len(ousts)]).tolist()):
+        if not gone >> index & 1:
+            staying.append(index)
+            gone |= row
+    return staying
 
 
 def suppress_oriented(

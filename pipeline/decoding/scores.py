@@ -10,13 +10,17 @@ from placerd.pipeline.protocol.description import OutputFormat
 ROUNDING = 0.01
 
 
-def probabilities(output: Array, form: OutputFormat) -> Array:
-    """One for each class."""
+def count_classes(output: Array) -> int:
     if output.size == 0 or output.size != max(output.shape, default=1):
         raise TaskError(
             f"classify needs one score for each class, but the model gives {list(output.shape)}; "
             "choose another source.task, such as yolo for a detector"
         )
+    return output.size
+
+
+def probabilities(output: Array, form: OutputFormat) -> Array:
+    """One for each class."""
     scores = output.astype(np.float64).ravel()
     if np.isnan(scores).any() or np.isinf(scores.max()):
         raise TaskError("the model's scores are not numbers")
@@ -28,10 +32,7 @@ def probabilities(output: Array, form: OutputFormat) -> Array:
     if not _are_logits(scores, form):
         return scores.clip(0, 1)
     if len(scores) == 1:
-        raise TaskError(
-            "the model gives one score. If it is a probability, set source.scores to "
-            "probabilities; for a logit, write a source.task of your own"
-        )
+        return np.asarray(1 / (1 + np.exp(-scores)))
     powers = np.exp(scores - scores.max())
     return np.asarray(powers / powers.sum())
 
@@ -45,7 +46,12 @@ def _are_logits(scores: Array, form: OutputFormat) -> bool:
         )
     if form.scores != "auto":
         return form.scores == "logits"
-    if len(scores) == 1 or low < 0 or high > 1 + ROUNDING:
+    if len(scores) == 1:
+        raise TaskError(
+            "the model gives one score, which could be a logit, a probability or a measurement; "
+            "set source.scores to logits or probabilities, or write a source.task of your own"
+        )
+    if low < 0 or high > 1 + ROUNDING:
         return True
     if abs(scores.sum() - 1) <= ROUNDING:
         return False

@@ -50,11 +50,11 @@ def read_metadata(notes: Mapping[str, str]) -> Metadata:
     task = notes.get("task", "")[:40]
     is_ultralytics = task in (*DETECTOR_TASKS, "classify") or notes.get("author") == "Ultralytics"
     names = read("names", class_names) or {}
-    if not is_ultralytics:
+    if not is_ultralytics or not task:
         yolov5 = "stride" in notes and "names" in notes
         return Metadata(names=names, picture_size=read("imgsz", _picture_size), yolov5=yolov5)
     return Metadata(
-        task=task or None,
+        task=task,
         names=names,
         picture_size=read("imgsz", _picture_size),
         keypoint_shape=read("kpt_shape", _keypoint_shape),

@@ -73,6 +73,16 @@ def rt_detr(*, older=False):
     )
 
 
+def noisy(rows):
+    """As from a model that is unsure of the background."""
+    noise = np.random.default_rng(0).uniform(0, 0.05, rows[:, 4:].shape)
+    return np.hstack([rows[:, :4], np.maximum(rows[:, 4:], noise)])
+
+
+def yolov7_with_nms(count):
+    return np.insert(final(count)[:, [0, 1, 2, 3, 5, 4]], 0, 0, axis=1)
+
+
 def in_fractions(rows):
     return np.hstack([rows[:, :4] / (INPUT * 2), rows[:, 4:]])
 
@@ -81,6 +91,7 @@ WITH_METADATA = {
     "yolov8": (by_class().T, notes()),
     "transposed": (by_class(), notes()),
     "yolov5": (v5(), V5_NOTES),
+    "early-yolov8": (by_class().T, V5_NOTES | {"author": "Ultralytics"}),
     "yolov9": (by_class().T, V5_NOTES),
     "end-to-end-2": (final(2), notes(end2end=True)),
     "end-to-end-5": (final(5), notes(end2end=True)),
@@ -113,8 +124,18 @@ def test_an_open_size_comes_from_the_metadata(run):
         np.insert(by_class(), 4, 1, axis=1),
         final(300),
         final(3),
+        noisy(with_objectness(by_class())),
     ],
-    ids=["yolov8", "fractions", "yolov5", "decoded-yolox", "yolov6", "yolov10", "three-rows"],
+    ids=[
+        "yolov8",
+        "fractions",
+        "yolov5",
+        "decoded-yolox",
+        "yolov6",
+        "yolov10",
+        "three-rows",
+        "noisy",
+    ],
 )
 def test_without_metadata_a_shape_that_settles_the_layout_is_enough(run, output):
     assert run([output], task="yolo") == UNNAMED
@@ -125,6 +146,7 @@ def test_without_metadata_a_shape_that_settles_the_layout_is_enough(run, output)
     [
         ("yolov8", by_class()),
         ("yolov8", in_fractions(by_class())),
+        ("yolov8", noisy(by_class())),
         ("yolox", yolox()),
         ("deepstream", deepstream()),
         ("end-to-end", final(1000)),
@@ -138,6 +160,25 @@ def test_any_other_is_an_error_that_names_the_layout_which_then_works(run, layou
     assert run([output], **INSTALLED, layout=layout) == UNNAMED
 
 
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_a_model_with_nms_built_in_may_give_a_row_for_each_object_and_no_more(tmp_path, count):
+    def read(output, metadata):
+        path = detectors.save_model(tmp_path / "model.onnx", [final(9)], metadata)
+        reader = detectors.reader_for(models.open_graph(path), task="yolo")
+        return reader.read({"out0": output}, name=None, size=detectors.PICTURE)
+
+    assert read(final(count)[None], notes(args={"nms": True})) == THINGS[:count]
+    assert read(final(count)[None], None) == UNNAMED[:count]
+    assert read(yolov7_with_nms(count), None) == UNNAMED[:count]
+
+
+def test_one_small_object_in_the_corner_is_no_speck(run):
+    rows = np.zeros((len(CELLS), 7))
+    rows[0] = 5, 6, 10, 8, 0.9, 0, 0
+    (found,) = run([rows.T], task="yolo", resize="stretch")
+    assert found["box"] == [0, 2.7, 20, 13.3]
+
+
 def test_yolox_is_noticed_even_when_it_finds_nothing(run):
     with pytest.raises(PlacerdError, match=r"speck.*source.layout.*yolox"):
         run([yolox() * [1, 1, 1, 1, 0.01, 1, 1, 1]], task="yolo")
@@ -146,7 +187,7 @@ def test_yolox_is_noticed_even_when_it_finds_nothing(run):
 @pytest.mark.parametrize(
     ("layout", "output", "complaint"),
     [
-        ("auto", extended(by_class(), POINTS).T, "a score of 10.*metadata"),
+        ("auto", extended(by_class(), POINTS).T, "a score of 132.*metadata"),
         ("auto", (by_class() - [0, 0, 0, 0, 5, 5, 5]).T, "a score of -"),
         ("auto", (by_class() * [1, 1, 1, 1, *[np.nan] * 3]).T, "not numbers"),
         ("auto", final(300) * [1, 1, 1, 1, 100, 1], "a score of 80"),
@@ -183,6 +224,11 @@ def test_a_pose_has_keypoints_in_the_pictures_pixels(run, end_to_end):
     assert run([output], notes(**POSE, end2end=end_to_end)) == [
         thing | {"keypoints": [[20, 20, 0.9], [200, 200, 0.25]]} for thing in THINGS
     ]
+
+
+def test_an_early_pose_export_has_as_many_keypoints_as_its_rows_have_room_for(run):
+    found = run([extended(by_class(), POINTS[:1]).T], notes("pose"))
+    assert [thing["keypoints"] for thing in found] == [[[20, 20, 0.9]]] * 2
 
 
 @pytest.mark.parametrize(
@@ -223,6 +269,7 @@ def test_an_oriented_box_has_its_corners_and_the_upright_box_around_them(run):
         ("Identity", np.log([1, 2, 1]), {"scores": "logits"}, [0.5, 0.25, 0.25]),
         ("Identity", np.log([2, 4, 2]) - 9, {}, [0.5, 0.25, 0.25]),
         ("Sigmoid", [0], {}, [0.5]),
+        ("Identity", [np.log(4)], {"scores": "logits"}, [0.8]),
     ],
 )
 def test_a_classifiers_scores_follow_its_last_layer_or_the_config(run, last, output, keys, scores):
@@ -266,3 +313,12 @@ def test_the_configs_labels_replace_the_models(run):
 def test_a_class_beyond_the_labels_is_an_error_where_the_count_is_unknown(run):
     with pytest.raises(PlacerdError, match="labels names 1 classes, but the model has 2 or more"):
         run([final(300)], task="yolo", labels="a")
+
+
+def test_labels_that_fit_a_classifier_replace_names_that_were_left_from_before_its_training(run):
+    assert run([[-1, 2]], notes("classify"), labels="ab")[0]["label"] == "b"
+
+
+@pytest.mark.parametrize("text", ["{0: 'fox',\n 1: 'hen',\n 2: 'gate'}", '["fox", "hen", "gate"]'])
+def test_labels_may_be_a_literal_in_a_text_file(run, text):
+    assert run([final(300)], task="yolo", labels=[text]) == THINGS

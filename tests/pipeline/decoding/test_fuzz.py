@@ -83,7 +83,7 @@ def check(task, outputs, form, **keys):
 @st.composite
 def arrays(draw, shapes):
     rng = np.random.default_rng(draw(st.integers(0, 9)))
-    values = rng.random(draw(shapes)) * draw(st.sampled_from([0, 1, 1, 200]))
+    values = np.asarray(rng.random(draw(shapes)) * draw(st.sampled_from([0, 1, 1, 200])))
     if draw(st.booleans()):
         values[rng.random(values.shape) < 0.2] = draw(ODD_NUMBERS)
     with np.errstate(all="ignore"):
