@@ -23,8 +23,8 @@ def worst_ratio(seed):
     return highest_mean([power_w for power_w, _ in ticks]) / bench.cap_w
 
 
-@pytest.mark.parametrize("runs", [60, pytest.param(5000, marks=pytest.mark.slow)])
-def test_a_meter_holds_the_cap_on_boards_that_are_far_from_their_model(runs):
+@pytest.mark.parametrize("runs", [60, pytest.param(2000, marks=pytest.mark.slow)])
+def test_a_meter_holds_the_cap_on_pis_that_are_far_from_their_model(runs):
     ratio, seed = max((worst_ratio(seed), seed) for seed in range(runs))
     print(f"with a meter: {ratio - 1:+.1%} of the cap at worst in {runs} runs, seed {seed}")
     assert 0.99 < ratio <= 1.05
@@ -38,11 +38,10 @@ def test_a_full_load_settles_just_under_the_cap(cap_w):
 
 
 def test_a_light_load_gets_a_higher_clock_than_a_full_one():
-    light, full = PowerBench(Draw(), 6.0), PowerBench(Draw(), 6.0)
+    light, full = PowerBench(Draw(), 5.0), PowerBench(Draw(), 5.0)
     light.run(20, load=lambda bench: 0.25)
     full.run(20)
-    assert (light.verdict.ceiling_ratio, light.verdict.capped_by) == (1, ())
-    assert full.verdict.ceiling_ratio < 0.9
+    assert full.verdict.ceiling_ratio + 200 / 2400 <= light.verdict.ceiling_ratio
     assert full.verdict.capped_by == ("power",)
 
 

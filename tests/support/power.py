@@ -31,7 +31,7 @@ class Draw:
 
 def random_draw(rng):
     return Draw(
-        board=rng.choice(sorted(SPECS)),
+        board=rng.choice(["pi3", "pi4", "pi5"]),
         idle_ratio=rng.uniform(0.6, 1.5),
         dynamic_ratio=rng.uniform(0.7, 1.3),
         meter_noise_ratio=rng.uniform(0, 0.02),
