@@ -15,7 +15,8 @@ BOUNDED_EXTRAS := demo serve sim video
 PACKAGES := admin agents cli controllers core daemon demo pipeline simulation support web
 SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
 FUZZED := tests/core/test_signing.py tests/daemon/commands/test_gate.py \
-	tests/daemon/mqtt/test_protocol.py tests/pipeline/protocol/test_wire.py tests/pipeline/protocol/test_codecs.py
+	tests/daemon/mqtt/test_protocol.py tests/pipeline/protocol/test_wire.py tests/pipeline/protocol/test_codecs.py \
+	tests/pipeline/decoding/test_fuzz.py
 
 DEMO := $(VENV)/demo.stamp
 DEV := $(VENV)/dev.stamp
@@ -30,7 +31,8 @@ WORKERS ?= 4
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 WITHOUT_TORCH := $(PARALLEL) -m 'not slow and not torch'
 HAVE_OWN_TARGET := tests/boards tests/chaos tests/compat tests/controllers tests/faults \
-	tests/service tests/test_packaging.py tests/pipeline/model/test_zoo.py tests/pipeline/engines/test_cuda.py
+	tests/service tests/test_packaging.py tests/pipeline/model/test_zoo.py tests/pipeline/engines/test_cuda.py \
+	tests/pipeline/test_ultralytics.py
 
 # ONNX Runtime would report each run to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
@@ -62,12 +64,13 @@ clean: ## Remove the venvs and all that was built
 
 ##@ Longer checks
 .PHONY: test-all test-slow test-oldest test-newest test-compat test-service test-upgrade test-guide
+.PHONY: test-ultralytics
 .PHONY: test-faults test-git-install test-boards test-cortex-a72 test-models test-cuda chaos soak fuzz
 
 test-all: ## Every test that needs no GPU; needs root, and takes hours
 	$(MAKE) --keep-going test test-slow test-oldest test-newest test-compat test-faults \
 		test-service test-upgrade test-guide test-git-install test-boards test-cortex-a72 \
-		test-models chaos fuzz soak
+		test-models test-ultralytics chaos fuzz soak
 	SUITE=trixie $(MAKE) test-service test-upgrade
 
 test-slow: system-packages $(DEV) ## The slow tests that have no target of their own
@@ -111,6 +114,9 @@ test-cortex-a72: $(DEV) ## The Arm wheels, on an emulated Pi 4 CPU
 test-models: $(DEV) $(EXPORTER) ## Export real models and split them; needs several GB of disk
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/pipeline/model/test_zoo.py $(ARGS)
 
+test-ultralytics: $(DEV) $(EXPORTER) ## Ultralytics' real exports against its own predictions
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow -s tests/pipeline/test_ultralytics.py $(ARGS)
+
 test-cuda: system-packages $(CUDA) ## A peer on ONNX Runtime's CUDA provider; needs an NVIDIA GPU
 	$(CUDA_VENV)/bin/python -m pytest -m slow -s tests/pipeline/engines/test_cuda.py $(ARGS)
 
@@ -120,7 +126,7 @@ chaos: system-packages $(DEV) ## Faults in a running cluster
 soak: system-packages $(DEV) ## Whether memory, threads and descriptors stay flat
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-fuzz: $(DEV) ## Many more random messages for the parsers
+fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 -m hypothesis -k "not fragmentation" $(FUZZED) $(ARGS)
 
 ##@ Benchmarks, for a quiet machine
@@ -225,7 +231,8 @@ newest-venv: | $(UV)
 
 $(EXPORTER):
 	$(PYTHON) -m venv $(EXPORT_VENV)
-	$(EXPORT_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers -e '.[export]'
+	$(EXPORT_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers \
+		ultralytics==8.4.190 onnxslim -e '.[export]'
 	@touch $@
 
 $(CUDA):

@@ -19,6 +19,7 @@ SUBCOMMANDS = (
     "doctor",
     "status",
     "ctl",
+    "infer",
     "restore",
     "install",
     "uninstall",

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.model.last_layer import last_layer
 from placerd.pipeline.model.metadata import DETECTOR_TASKS
-from placerd.pipeline.model.pictures import picture_input
+from placerd.pipeline.model.pictures import SIZE_INPUT, picture_input
 from placerd.pipeline.protocol.description import (
     Description,
     OutputFormat,
@@ -19,8 +19,6 @@ from placerd.pipeline.protocol.description import (
 )
 from placerd.pipeline.tasks_labels import read_labels
 
-# RT-DETR's own exporter adds this input, and scales the boxes by it.
-SIZE_INPUT = "orig_target_sizes"
 # No mean or standard deviation of pixels in 0..1 comes near this.
 MAX_MOMENT = 4.0
 
@@ -30,7 +28,7 @@ _PLAIN = Preprocessing(mean=(0, 0, 0), std=(1, 1, 1))
 def describe(graph: ModelGraph, settings: TaskSettings) -> Description:
     """Reads the labels file anew, so that one which has been mended needs no restart."""
     preprocessing = preprocessing_for(graph, settings)
-    picture = picture_input(graph, preprocessing.size_input)
+    picture = picture_input(graph)
     return Description(
         name=graph.name,
         inputs=tuple(TensorDescription(s.name, s.dtype, s.shape) for s in graph.inputs),
@@ -58,7 +56,7 @@ def preprocessing_for(graph: ModelGraph, settings: TaskSettings) -> Preprocessin
     # which is how YOLOX's first release was trained.
     if settings.channel_order == "bgr" or any(chosen.mean):
         chosen = replace(chosen, channel_order=settings.channel_order)
-    picture = picture_input(graph, chosen.size_input)
+    picture = picture_input(graph)
     if picture and picture.dtype.startswith("float"):
         return replace(chosen, error=_scale_error(settings))
     return chosen
@@ -98,7 +96,7 @@ def _layout(graph: ModelGraph, settings: TaskSettings) -> OutputLayout:
 
 def _usual_preprocessing(graph: ModelGraph, settings: TaskSettings) -> Preprocessing:
     metadata, layout = graph.metadata, _layout(graph, settings)
-    if _takes_size(graph):
+    if SIZE_INPUT in graph.input_shapes:
         return replace(_PLAIN, size_input=SIZE_INPUT)
     if layout == "rt-detr":
         return replace(_PLAIN, antialias=False)

@@ -22,6 +22,8 @@ LETTERBOX_GREY = (114, 114, 114)
 # A classifier's 224 pixels then come from a 720p JPEG decoded at half its size, in half the time.
 # Scores move about as far as they do when the picture is saved again at another quality.
 CLASSIFIER_MARGIN_RATIO = 1.5
+# RT-DETR's own exporter adds this input, and scales the boxes by it.
+SIZE_INPUT = "orig_target_sizes"
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ def is_picture(tensors: Tensors) -> bool:
     return tensors.keys() == {PICTURE}
 
 
-def picture_input(graph: ModelGraph, size_input: str | None = None) -> PictureInput | None:
-    """How the model takes a picture, if that is all it takes besides `size_input`."""
-    specs = [spec for spec in graph.inputs if spec.name != size_input]
+def picture_input(graph: ModelGraph) -> PictureInput | None:
+    """How the model takes a picture, if that is all it takes besides the picture's size."""
+    specs = [spec for spec in graph.inputs if spec.name != SIZE_INPUT]
     shape = graph.input_shapes[specs[0].name] if len(specs) == 1 else ()
     if len(shape) != 4 or not specs[0].admits((1, *shape[1:])):
         return None
@@ -59,16 +61,18 @@ def preprocess(tensors: Tensors, graph: ModelGraph, settings: Preprocessing) -> 
         return tensors
     if settings.error:
         raise InputError(settings.error)
-    wanted = picture_input(graph, settings.size_input)
+    wanted = picture_input(graph)
     if wanted is None:
         inputs = ", ".join(map(str, graph.inputs))
         raise InputError(f"got a picture, but the model expects {inputs}")
     opened = open_picture(tensors[PICTURE], at_least=wanted.size, margin_ratio=_margin(settings))
     picture = _fit(opened, wanted.size, settings)
-    sizes = {
-        s.name: np.array([wanted.size], s.dtype) for s in graph.inputs if s.name != wanted.name
-    }
-    return {wanted.name: as_tensor(picture, wanted, settings), **sizes}
+    return {wanted.name: as_tensor(picture, wanted, settings), **size_input(graph, wanted)}
+
+
+def size_input(graph: ModelGraph, wanted: PictureInput) -> Tensors:
+    """For a model that asks: the input's own size, so that its boxes come in the input's pixels."""
+    return {s.name: np.array([wanted.size], s.dtype) for s in graph.inputs if s.name == SIZE_INPUT}
 
 
 def suits_old_peer(picture: Array, wanted: PictureInput, settings: Preprocessing) -> bool:
