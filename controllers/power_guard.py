@@ -8,7 +8,6 @@ that limit, while a load that leaves CPUs idle still gets a high clock.
 Where even the lowest level would draw too much, the worker must also rest between frames.
 """
 
-import bisect
 import math
 
 from placerd.controllers.power_estimate import PowerEstimate
@@ -28,6 +27,9 @@ MIN_WORK_RATIO = 0.015
 HYSTERESIS_RATIO = 0.01
 RISE_DWELL_S = 2.0
 MIN_TICK_S = 1.0
+# The governor keeps the clock up for seconds after work. A higher clock then costs an idle Pi 4
+# this share of what it costs a busy one, which the power model leaves out.
+IDLE_SHARE = 0.4
 
 
 class PowerGuard:
@@ -42,7 +44,7 @@ class PowerGuard:
         self._now_s = self._solvent_s = now_s
         self._tick_s = MIN_TICK_S
         self._credit_j = 0.0
-        self._idles_above_cap = False
+        self._idles_above_cap = self._is_metered = False
 
     def review(self, now_s: float, reading: Reading, cap_w: float) -> Verdict:
         self._account(now_s, reading, cap_w)
@@ -73,7 +75,8 @@ class PowerGuard:
         clocks_khz = reading.actual_khz if reading.throttled else reading.limit_khz
         full_heat = self._heat(min(1.0, self._spec.clock_ratio(clocks_khz)))
         self._estimate.learn(now_s, reading, full_heat)
-        drawn_w = self._estimate.power_w(full_heat * reading.load_ratio)
+        self._is_metered = reading.power_source == "measured"
+        drawn_w = self._power_w(full_heat, reading.load_ratio)
         credit_j = self._credit_j + (AIM_RATIO * cap_w - drawn_w) * elapsed_s
         window_j = cap_w * WINDOW_S
         self._credit_j = min(max(credit_j, -MAX_DEBT_RATIO * window_j), MAX_CREDIT_RATIO * window_j)
@@ -92,10 +95,18 @@ class PowerGuard:
 
     def _level_within(self, aim_w: float, spare_w: float, load_ratio: float) -> int:
         """One that can be paid for under full load for a tick, and under this load for ever."""
-        heat = self._estimate.heat_at(aim_w + spare_w)
-        if load_ratio > 0:
-            heat = min(heat, self._estimate.heat_at(aim_w) / load_ratio)
-        return max(0, bisect.bisect_right(self._heats, heat) - 1)
+        affordable = (
+            level
+            for level, heat in enumerate(self._heats)
+            if self._power_w(heat, 1) <= aim_w + spare_w
+            and self._power_w(heat, load_ratio) <= aim_w
+        )
+        return max(affordable, default=0)
+
+    def _power_w(self, full_heat: float, load_ratio: float) -> float:
+        """At a level that makes `full_heat` under full load."""
+        idle_heat = 0.0 if self._is_metered else IDLE_SHARE * (full_heat - self._heats[0])
+        return self._estimate.power_w(load_ratio * full_heat + (1 - load_ratio) * idle_heat)
 
     def _verdict(self, *, duty_ratio: float, lasting_heat: float) -> Verdict:
         ratio = self._ratios[self._level]

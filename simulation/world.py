@@ -38,6 +38,7 @@ class NodeSetup(Struct, frozen=True, kw_only=True):
     link_mbps: Trace = SATURATING
     """To the head. Two peers talk at the slower of their two rates."""
     round_trip_ms: float = 0.0
+    max_power_w: float | None = None
 
 
 class Scenario(Struct, frozen=True, kw_only=True):

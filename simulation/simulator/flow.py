@@ -18,7 +18,7 @@ from placerd.core.plan import Codec, Route, Stage
 from placerd.simulation.models import Workload
 from placerd.simulation.simulator.pace import Pace
 
-Resource = tuple[Literal["cpu", "codec", "interface"], str]
+Resource = tuple[Literal["cpu", "codec", "interface", "duty"], str]
 Holds = dict[int, Resource | None]
 """By route, what is full. None if it only has to keep its proportion to a route that is."""
 
@@ -119,6 +119,8 @@ class Costing:
             full_s = busy_s[node] / paces[node].full_gain
             stall_s = self._stall_ratio * min(full_s, wire_s.get(node, 0.0))
             (limits_s if node in compute_s else intrusions_s)["cpu", node] = full_s + stall_s
+            if paces[node].duty_ratio < 1:
+                limits_s["duty", node] = busy_s[node] / paces[node].duty_ratio
             if node in wire_s:
                 limits_s["codec", node] = seconds
                 limits_s["interface", node] = wire_s[node] + stall_s

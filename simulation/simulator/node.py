@@ -91,6 +91,7 @@ class SimulatedNode:
             cpu=kind.cpu_speed * board.speed_ratio(1.0, work_s) * free_ratio,
             slots=kind.slots,
             full_gain=self._slot_gain * board.speed_ratio(self._exponent, duration_s) / lone_ratio,
+            duty_ratio=board.state.verdict.duty_ratio,
         )
 
     def run(

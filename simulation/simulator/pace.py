@@ -18,6 +18,8 @@ class Pace(Struct, frozen=True):
     slots: int = 1
     full_gain: float = 1.0
     """The rate with a frame always waiting, over a lone frame's: slots, and the governor's rise."""
+    duty_ratio: float = 1.0
+    """The share of the time for which a power cap lets the worker work."""
 
     def parallel_frames(self, demand: float) -> float:
         if demand <= 1:

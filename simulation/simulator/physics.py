@@ -4,8 +4,8 @@ import math
 import random
 
 from placerd.controllers.clocks.floor import Floor
-from placerd.controllers.guard import ThermalGuard
-from placerd.core.board import BoardState, ClockRequest, Reading, ThrottleReason
+from placerd.controllers.guard import Guard
+from placerd.core.board import BoardState, Caps, ClockRequest, Reading, ThrottleReason
 from placerd.simulation.boards import DOMAIN, Cooling
 from placerd.simulation.simulator import fan
 from placerd.simulation.simulator.ondemand import Ondemand
@@ -35,7 +35,8 @@ class SimulatedBoard:
         self.spec = setup.kind.spec(has_cpufreq=setup.has_cpufreq)
         self._limit_c = limit_c
         self._noise = noise
-        self._guard = ThermalGuard(self.spec)
+        self._guard = Guard(self.spec)
+        self._caps = Caps(max_power_w=setup.max_power_w)
         self._floor = Floor(lambda: "ondemand")
         self._levels_khz = setup.kind.levels_khz
         self._idle_w = {khz: setup.kind.idle_at_w(khz) for khz in self._levels_khz}
@@ -91,7 +92,11 @@ class SimulatedBoard:
             wanted_khz = self.spec.domains[0].level_at_most(request.clocks.get(DOMAIN, top_khz))
             self._ceiling_khz = min(wanted_khz, allowed_khz)
         self._floor_raised = self._floor.is_raised(
-            now_s, request, capped=allowed_khz < top_khz, throttled=bool(self._throttled)
+            now_s,
+            request,
+            capped=allowed_khz < top_khz,
+            throttled=bool(self._throttled),
+            saving_power=self.state.verdict.power_ratio < 1,
         )
         firmware_khz, self._throttled = self._firmware_cap(now_s)
         self._clock_khz = min(self._ceiling_khz, firmware_khz)
@@ -194,7 +199,11 @@ class SimulatedBoard:
             power_w=power_w,
             power_source="measured" if has_meter else "estimated",
         )
-        verdict = self._guard.review(now_s, reading, self._limit_c)
+        verdict = self._guard.review(now_s, reading, self._limit_c, self._caps)
         return BoardState(
-            spec=self.spec, reading=reading, verdict=verdict, temperature_limit_c=self._limit_c
+            spec=self.spec,
+            reading=reading,
+            verdict=verdict,
+            temperature_limit_c=self._limit_c,
+            caps=self._caps,
         )
