@@ -62,7 +62,10 @@ class NodeModel:
         return self._level(clocks, self._spec.clock_ratio(clocks))
 
     def heat(self, level: Level, busy_ratio: float) -> float:
-        load_ratio = self._background_load + self._busy_load * busy_ratio
+        """`busy_ratio` is the share of its capacity in use."""
+        # Frames overlap only once the node never rests. Until then each takes a lone frame's time.
+        working_ratio = min(busy_ratio * max(1.0, self.slot_gain), max(1.0, busy_ratio))
+        load_ratio = self._background_load + self._busy_load * working_ratio
         return level.heat * load_ratio if load_ratio < 1 else level.heat
 
     def power_w(self, heat: float) -> float:

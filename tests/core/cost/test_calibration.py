@@ -10,7 +10,7 @@ from placerd.core.board import Verdict
 from placerd.core.cost.thermal import Heating
 from placerd.core.observation import HopSample, Traffic
 from placerd.core.plan import Plan, Route
-from tests.support.observations import make_node, make_observation
+from tests.support.observations import PI, make_node, make_observation
 from tests.support.planning import Periods, planner_for, stage_times
 
 HOME = Plan((Route.whole("a", 4),))
@@ -146,3 +146,23 @@ def test_heating_is_learned_and_relearned_when_the_fan_stops(time_constant_s):
                 temperature_c += (steady_c - temperature_c) * -math.expm1(-1 / time_constant_s)
                 heating.observe(time_s, rng.gauss(temperature_c, 0.4), heat)
         assert heating.steady_c(1.0) == pytest.approx(45 + rise_c, abs=4)
+
+
+def pi5_at(khz):
+    domain = replace(PI.domains[0], frequencies_khz=(1_500_000, 2_400_000))
+    spec = replace(PI, model="Raspberry Pi 5 Model B Rev 1.0", domains=(domain,))
+    return [make_node(spec=spec, khz=khz)]
+
+
+def test_a_pi_5_is_expected_to_lose_less_speed_with_its_clock():
+    periods = Periods()
+    periods.run(3, pi5_at(2_400_000), plan=HOME, traffic=stage_times(("a", 0, 4, 100)))
+    assert fps(periods, at_khz(HOME, 1_500_000)) == pytest.approx(10 * 0.625**0.52, rel=0.02)
+
+
+def test_a_pi_5_on_one_thread_is_found_to_follow_its_clock_after_all():
+    periods = Periods()
+    for khz in (1_500_000, 2_400_000) * 4:
+        traffic = stage_times(("a", 0, 4, 100 * (2_400_000 / khz) ** 0.9))
+        periods.run(3, pi5_at(khz), plan=HOME, traffic=traffic)
+    assert fps(periods, at_khz(HOME, 1_500_000)) == pytest.approx(10 * 0.625**0.9, rel=0.04)
