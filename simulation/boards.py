@@ -59,7 +59,7 @@ COOLINGS = {
     "rpi4b-stock": Cooling(46.7, 10.5, 6.6, 15.6, 115),
 }
 
-PI5_HEAT_SINK = Cooling(46.9, 9.0, 3.0, 34.7, 360)
+PI5_HEAT_SINK = Cooling(46.9, 9.0, 3.0, 34.8, 359.9)
 PI5_FAN = replace(PI5_HEAT_SINK, fan_gain=2.8)
 
 # Assumed: a machine whose own fans keep it far from any limit.

@@ -4,6 +4,8 @@ import math
 
 from msgspec import Struct
 
+_ROUNDING = 1e-9
+
 
 class Pace(Struct, frozen=True):
     """A node's speeds just now, against a Pi 4 at its top clock with nothing else to do.
@@ -22,10 +24,10 @@ class Pace(Struct, frozen=True):
     """The share of the time for which a power cap lets the worker work."""
 
     def parallel_frames(self, demand: float) -> float:
+        if demand >= self.full_gain - _ROUNDING:
+            return self.slots
         if demand <= 1:
             return 1.0
-        if demand >= self.full_gain:
-            return self.slots
         return float(self.slots ** math.log(demand, self.full_gain))
 
     def stretch(self, demand: float) -> float:

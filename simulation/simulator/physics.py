@@ -161,7 +161,8 @@ class SimulatedBoard:
         """Find the step that the earlier load led to. Without the fan the case had `still_c`."""
         setup = self.setup
         power_w = self._rest_w + setup.warmth_ratio * (setup.kind.busy_w - self._rest_w)
-        while fan.next_step(self.fan_step, self._case_c) > self.fan_step:
+        chip_rise_c = setup.warmth_ratio * setup.cooling.chip_rise_c
+        while fan.next_step(self.fan_step, self._case_c + chip_rise_c) > self.fan_step:
             self.fan_step += 1
             cooled_c = still_c - self._fan_relief_c(setup.cooling, power_w)
             self._case_c = min(self._case_c, cooled_c)
