@@ -16,7 +16,7 @@ from placerd.controllers.clocks.lock import is_locked
 from placerd.controllers.sensors import firmware, meters
 from placerd.controllers.sensors.sensors import Sensors
 from placerd.controllers.sensors.temperature import Thermometer, find_sensors
-from placerd.core.board import Reading, ThrottleReason
+from placerd.core.board import Fan, Reading, ThrottleReason
 from placerd.core.errors import ConfigError, PlacerdError
 from placerd.core.problem import Problem
 from placerd.daemon.config.config import Config
@@ -48,6 +48,7 @@ class DoctorReport(Struct, frozen=True, kw_only=True):
     sensors: tuple[SensorReport, ...]
     frequency_domains: tuple[DomainReport, ...]
     throttled: tuple[ThrottleReason, ...]
+    fans: tuple[Fan, ...]
     power_w: float
     power_source: Literal["measured", "estimated"]
     decodes: dict[str, bool | None]
@@ -82,6 +83,7 @@ def examine(config: Config) -> DoctorReport:
         sensors=_sensor_reports(config, sensors.thermometer),
         frequency_domains=tuple(_domain_report(domain, reading) for domain in domains),
         throttled=reading.throttled,
+        fans=reading.fans,
         power_w=round(reading.power_w, 2),
         power_source=reading.power_source,
         decodes=decodes,
@@ -90,10 +92,14 @@ def examine(config: Config) -> DoctorReport:
 
 
 def _settled_reading(sensors: Sensors) -> Reading:
-    """Load, and RAPL's power, are differences between two looks."""
+    """Load, and RAPL's power, are differences between two looks. A fan gets time to start."""
     sensors.read(time.monotonic())
     time.sleep(0.3 + (meters.POLL_PERIOD_S if isinstance(sensors.meter, meters.Rapl) else 0))
-    return sensors.read(time.monotonic())
+    reading = sensors.read(time.monotonic())
+    while sensors.fans.in_doubt:
+        time.sleep(0.3)
+        reading = sensors.read(time.monotonic())
+    return reading
 
 
 def _domain_report(domain: Domain, reading: Reading) -> DomainReport:
@@ -210,8 +216,15 @@ def _findings(report: DoctorReport) -> Iterator[tuple[str, str]]:
     for domain in report.frequency_domains:
         yield domain.name, _domain(domain)
     yield "Throttled", ", ".join(report.throttled) or "no"
+    for fan in report.fans:
+        yield fan.name, _fan(fan)
     yield "Power", f"{report.power_w:.1f} W ({report.power_source})"
     yield "Decodes", _decodes(report.decodes)
+
+
+def _fan(fan: Fan) -> str:
+    speed = "stopped" if fan.stopped else "speed unknown" if fan.rpm is None else f"{fan.rpm} rpm"
+    return speed if fan.duty_ratio is None else f"{speed}, driven at {fan.duty_ratio:.0%}"
 
 
 def _decodes(decodes: dict[str, bool | None]) -> str:

@@ -18,6 +18,7 @@ ThrottleReason = Literal["under_voltage", "frequency_capped", "throttled", "soft
 
 # At such a load a low clock is not the governor's doing.
 NEVER_RESTS_ABOVE_RATIO = 0.9
+MAX_FAN_RPM = 100_000
 
 
 class FrequencyDomain(Struct, frozen=True, kw_only=True):
@@ -84,6 +85,16 @@ class BoardSpec(Struct, frozen=True, kw_only=True):
         return cycles / most if most else 1.0
 
 
+class Fan(Struct, frozen=True, kw_only=True):
+    name: str
+    rpm: Annotated[int, Meta(ge=0, le=MAX_FAN_RPM)] | None
+    """None for a fan that cannot tell its speed."""
+    duty_ratio: Ratio | None
+    """How hard the kernel drives it."""
+    stopped: bool = False
+    """It stood still while it was driven, and has not turned since."""
+
+
 class Reading(Struct, frozen=True, kw_only=True):
     """One look at the sensors."""
 
@@ -98,6 +109,7 @@ class Reading(Struct, frozen=True, kw_only=True):
     memory_available_bytes: Count
     power_w: Watts
     power_source: Literal["measured", "estimated"]
+    fans: tuple[Fan, ...] = ()
 
 
 class Caps(Struct, frozen=True, kw_only=True):

@@ -13,12 +13,12 @@ POLL_PERIOD_S = 1.0
 _MAX_POWER_W = 10_000
 # Rails that feed a Jetson's others, which must not be added to them.
 _INPUT_RAILS = ("VDD_IN", "POM_5V_IN")
-# Rough figures for a board with nothing attached; whatever shows one calls it an estimate. The
-# exponents follow from the core voltages in Thomas Kaiser's sbc-bench results: flat up to 1500 MHz
-# on a Pi 4, and from 0.75 V to 0.875 V on a Pi 5.
+# Rough figures for a board with nothing attached; whatever shows one calls it an estimate. A Pi
+# 5's are fitted to Manu Nicholas Jacob's measurements of inference. A Pi 4's exponent follows from
+# its core voltage, which is flat up to 1500 MHz in Thomas Kaiser's sbc-bench results.
 _MODELS = {
-    "Raspberry Pi 5": PowerModel(idle_w=2.7, busy_w=7.4, clock_exponent=1.7),
-    "Compute Module 5": PowerModel(idle_w=2.7, busy_w=7.4, clock_exponent=1.7),
+    "Raspberry Pi 5": PowerModel(idle_w=2.55, busy_w=7.6, clock_exponent=1.3),
+    "Compute Module 5": PowerModel(idle_w=2.55, busy_w=7.6, clock_exponent=1.3),
     "Raspberry Pi 4": PowerModel(idle_w=2.7, busy_w=6.4, clock_exponent=1.0),
     "Compute Module 4": PowerModel(idle_w=2.7, busy_w=6.4, clock_exponent=1.0),
     "Raspberry Pi 3": PowerModel(idle_w=1.9, busy_w=5.1, clock_exponent=1.3),

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from msgspec.structs import replace
+
 from placerd.controllers.clocks.domains import Domain
 from placerd.controllers.sensors import firmware, meters
+from placerd.controllers.sensors.fans import Fans
 from placerd.controllers.sensors.firmware import Firmware, FirmwareState
 from placerd.controllers.sensors.meters import model_for
 from placerd.controllers.sensors.poller import Poller
@@ -39,6 +42,7 @@ class Sensors:
         self.spec = _describe(model, domains)
         """With every domain that can be seen, whether or not it can be set."""
         self.thermometer = Thermometer(root, temperature_sensors)
+        self.fans = Fans(root)
         self.meter = meters.find_meter(root)
         self.firmware = Firmware(root, model, vcgencmd) if firmware.is_raspberry_pi(model) else None
         self._domains = domains
@@ -82,12 +86,13 @@ class Sensors:
             memory_available_bytes=self._usage.memory_available_bytes,
             power_w=measured_w or self.spec.power.power_w(clock_ratio, load_ratio),
             power_source="measured" if measured_w else "estimated",
+            fans=self.fans.read(now_s),
         )
 
     @property
     def problems(self) -> list[Problem]:
         of_firmware = self.firmware.problems(self._firmware_state) if self.firmware else []
-        return self.thermometer.problems + of_firmware
+        return self.thermometer.problems + self.fans.problems + of_firmware
 
     def _read_firmware(self, temperature_c: float | None) -> FirmwareState:
         if not (self.firmware and self._firmware_poller):
@@ -108,8 +113,9 @@ class Sensors:
 
 def _describe(model: str, domains: Sequence[Domain]) -> BoardSpec:
     cpu_count = sum(domain.spec.cpu_count for domain in domains) or os.cpu_count() or 1
-    return BoardSpec(
-        model=model,
-        domains=tuple(domain.spec for domain in domains),
-        power=model_for(model, cpu_count),
-    )
+    power = model_for(model, cpu_count)
+    spec = BoardSpec(model=model, domains=tuple(domain.spec for domain in domains), power=power)
+    # The model is for the hardware's top clock, and a cap may end the levels below that.
+    hardware_khz = {d.spec.name: khz[-1] for d in domains if (khz := d.policy.levels_khz())}
+    top_ratio = min(1.0, 1 / spec.clock_ratio(hardware_khz))
+    return replace(spec, power=replace(power, busy_w=power.power_w(top_ratio, 1.0)))

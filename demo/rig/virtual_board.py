@@ -24,6 +24,7 @@ AMBIENT_C = 25.0
 # 90 °C without; without, it stays under 75 °C up to 800 MHz.
 FAN_ON_C_PER_W = 5.5
 FAN_OFF_C_PER_W = 10.2
+FAN_RPM = 8000
 # From here on a Pi's firmware lowers the clock behind Linux's back, to the bottom at 85 °C.
 FIRMWARE_THROTTLES_C = (80.0, 85.0)
 FREQUENCY_CAPPED_FLAG = 0x2
@@ -31,6 +32,7 @@ STEP_S = 0.1
 
 POLICY = "sys/devices/system/cpu/cpufreq/policy0"
 ZONE = "sys/class/thermal/thermal_zone0"
+FAN = "sys/class/hwmon/hwmon0"
 THROTTLED = "sys/devices/platform/soc/soc:firmware/get_throttled"
 
 _FIXED_FILES = {
@@ -47,6 +49,8 @@ _FIXED_FILES = {
     f"{POLICY}/scaling_driver": "cpufreq-dt\n",
     f"{POLICY}/scaling_governor": "performance\n",
     f"{ZONE}/type": "cpu-thermal\n",
+    f"{FAN}/name": "pwmfan\n",
+    f"{FAN}/pwm1": "255\n",
 }
 
 
@@ -138,6 +142,7 @@ class VirtualPi:
             "proc/stat": f"cpu  {ticks}\ncpu0 {ticks}\n",
             f"{POLICY}/scaling_cur_freq": f"{self._limit_khz}\n",
             f"{ZONE}/temp": f"{1000 * self.temperature_c:.0f}\n",
+            f"{FAN}/fan1_input": f"{FAN_RPM if self.fan_on else 0}\n",
             THROTTLED: f"{flags:x}\n",
         }
 

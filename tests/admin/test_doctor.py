@@ -8,6 +8,7 @@ from placerd.admin import doctor_decoding, doctor_host
 from placerd.admin.doctor import examine, report_lines
 from placerd.controllers.clocks.cpufreq import Limits
 from placerd.controllers.clocks.limits import SavedLimits
+from placerd.controllers.sensors import fans
 from placerd.core.board import ClockRequest
 from placerd.core.errors import PlacerdError
 from placerd.daemon.config.config import (
@@ -179,3 +180,12 @@ def test_without_pyav_it_names_the_extra_and_finds_no_fault(root, monkeypatch):
     report = examine(config_for(root))
     assert report.problems == ()
     assert "pictures; video needs the extra 'video'" in "\n".join(report_lines(report))
+
+
+def test_doctor_waits_to_see_whether_a_driven_fan_starts(root, quick, monkeypatch):
+    monkeypatch.setattr(fans, "STOPPED_AFTER_S", 0.5)
+    for name, value in {"name": "pwmfan", "pwm1": 125, "fan1_input": 0}.items():
+        put(root, f"sys/class/hwmon/hwmon9/{name}", value)
+    report = examine(config_for(root))
+    assert "fan1         stopped, driven at 49%" in report_lines(report)
+    assert "fan_stopped" in {problem.code for problem in report.problems}

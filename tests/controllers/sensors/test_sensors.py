@@ -174,3 +174,11 @@ def test_rapl_counts_the_package_alone_and_across_its_wrap(tmp_path):
     assert meter.read_w() == 10
     put(root, RAPL, 14_000_000)
     assert meter.read_w() == 12
+
+
+def test_the_estimate_of_power_follows_a_lowered_top_level(tmp_path):
+    root = make_board("pi5", tmp_path / "root")
+    with open_board(root) as board:
+        at_1500_w = board.spec.power.power_w(1500 / 2400, 1)
+    with open_board(root, max_frequency_mhz=1500) as board:
+        assert board.spec.power.busy_w == pytest.approx(at_1500_w) == pytest.approx(5.3, abs=0.1)

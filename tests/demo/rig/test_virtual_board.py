@@ -5,6 +5,7 @@ import time
 import psutil
 import pytest
 
+from placerd.controllers.sensors.fans import Fans
 from placerd.demo.rig.virtual_board import POLICY, THROTTLED, ZONE, VirtualPi
 from tests.support.waiting import wait_for
 
@@ -93,3 +94,11 @@ def test_a_worker_is_never_left_stopped(board, worker):
         board.attach(worker.pid)
         wait_for(lambda: is_stopped(worker))
     assert not is_stopped(worker)
+
+
+def test_a_daemon_can_see_its_fan_stop(board):
+    fans = Fans(board.root)
+    assert fans.read(0)[0].rpm > 0
+    board.fan_on = False
+    board.step(0.05, 0)
+    assert [fans.read(now_s)[0].stopped for now_s in (1, 6)] == [False, True]
