@@ -30,6 +30,8 @@ MIN_TICK_S = 1.0
 # The governor keeps the clock up for seconds after work. A higher clock then costs an idle Pi 4
 # this share of what it costs a busy one, which the power model leaves out.
 IDLE_SHARE = 0.4
+# Where placerd cannot set the clock, the governor is taken to have a Pi 4's range.
+UNKNOWN_RESTING_HEAT = 0.3
 
 
 class PowerGuard:
@@ -58,13 +60,15 @@ class PowerGuard:
             return self._verdict(duty_ratio=1.0, lasting_heat=self._heats[0])
 
         aim_w, spare_w = AIM_RATIO * cap_w, self._credit_j / self._tick_s
-        least_heat = MIN_WORK_RATIO * cap_w / estimate.dynamic_w
         self._choose_level(aim_w, spare_w, reading.load_ratio)
         # The worker hears of its share a moment late, and spending all at once would then ring.
-        work_heat = max(least_heat, estimate.heat_at(aim_w + spare_w / 2))
+        duty_ratio = self._duty_within(aim_w + spare_w / 2)
+        least_heat = MIN_WORK_RATIO * cap_w / estimate.dynamic_w
         return self._verdict(
-            duty_ratio=1.0 if self._level else min(1.0, work_heat / self._heats[0]),
-            lasting_heat=max(least_heat, estimate.heat_at(aim_w)),
+            duty_ratio=1.0
+            if self._level
+            else min(1.0, max(least_heat / self._heats[0], duty_ratio)),
+            lasting_heat=max(least_heat, self._duty_within(aim_w) * self._heats[0]),
         )
 
     def _account(self, now_s: float, reading: Reading, cap_w: float) -> None:
@@ -80,7 +84,7 @@ class PowerGuard:
         credit_j = self._credit_j + (AIM_RATIO * cap_w - drawn_w) * elapsed_s
         window_j = cap_w * WINDOW_S
         self._credit_j = min(max(credit_j, -MAX_DEBT_RATIO * window_j), MAX_CREDIT_RATIO * window_j)
-        if credit_j >= self._credit_j or drawn_w <= (1 + MAX_CREDIT_RATIO) * cap_w:
+        if credit_j >= self._credit_j or reading.power_w <= (1 + MAX_CREDIT_RATIO) * cap_w:
             self._solvent_s = now_s
 
     def _choose_level(self, aim_w: float, spare_w: float, load_ratio: float) -> None:
@@ -105,8 +109,17 @@ class PowerGuard:
 
     def _power_w(self, full_heat: float, load_ratio: float) -> float:
         """At a level that makes `full_heat` under full load."""
-        idle_heat = 0.0 if self._is_metered else IDLE_SHARE * (full_heat - self._heats[0])
+        idle_heat = self._idle_heat(full_heat)
         return self._estimate.power_w(load_ratio * full_heat + (1 - load_ratio) * idle_heat)
+
+    def _idle_heat(self, full_heat: float) -> float:
+        resting_heat = self._heats[0] if self._spec.domains else UNKNOWN_RESTING_HEAT
+        return 0.0 if self._is_metered else IDLE_SHARE * (full_heat - resting_heat)
+
+    def _duty_within(self, power_w: float) -> float:
+        """The share of the time that work at the lowest level may take. It may exceed 1."""
+        idle_heat = self._idle_heat(self._heats[0])
+        return (self._estimate.heat_at(power_w) - idle_heat) / (self._heats[0] - idle_heat)
 
     def _verdict(self, *, duty_ratio: float, lasting_heat: float) -> Verdict:
         ratio = self._ratios[self._level]
