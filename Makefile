@@ -8,9 +8,9 @@ CUDA_VENV ?= build/cuda-venv
 # Tests run against one torch release; the extra itself allows a range.
 TORCH ?= torch==2.13.0
 # The extras that install.sh installs.
-INSTALLED_EXTRAS := serve video
+INSTALLED_EXTRAS := openvino serve video
 # The extras whose lower bounds `make test-oldest` tries.
-BOUNDED_EXTRAS := demo serve sim video
+BOUNDED_EXTRAS := demo openvino serve sim video
 
 PACKAGES := admin agents cli controllers core daemon demo pipeline simulation support web
 SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2

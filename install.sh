@@ -112,6 +112,10 @@ torch_works() {
   "$venv/bin/python" -I -c 'import torch; torch.nn.Linear(8, 8)(torch.ones(4, 8)).sum().backward()'
 }
 
+openvino_works() {
+  "$venv/bin/python" -I -c 'from placerd.pipeline.engines import openvino; openvino.try_out()'
+}
+
 say "installing placerd into $venv"
 "$python" -m venv "$venv"
 # From a copy, or the build would leave root's files in this folder.
@@ -123,6 +127,12 @@ tested=(--only-binary :all: --constraint "$TMPDIR/source/constraints.txt")
 pip install "${tested[@]}" setuptools
 pip install "${tested[@]}" --no-build-isolation "$TMPDIR/source[serve,video]"
 "$venv/bin/python" -I -c 'import onnxruntime' || fail "ONNX Runtime does not run on this CPU."
+
+say "installing OpenVINO"
+if ! { pip install "${tested[@]}" openvino && openvino_works; }; then
+  pip uninstall --yes openvino openvino-telemetry
+  say "found no OpenVINO that runs on this CPU. Models will run on ONNX Runtime."
+fi
 
 if ! $lean; then
   say "installing torch; --lean does without"

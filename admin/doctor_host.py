@@ -31,6 +31,7 @@ model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opseti
 session = onnxruntime.InferenceSession(model.SerializeToString())
 session.run(None, {"x": numpy.ones((64, 64), "float32")})
 """,
+    "openvino": "from placerd.pipeline.engines import openvino; openvino.try_out()",
     "pictures": "from placerd.admin.doctor_decoding import decode_pictures; decode_pictures()",
     "video": "from placerd.admin.doctor_decoding import decode_video; decode_video()",
     "torch": """

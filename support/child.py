@@ -75,6 +75,20 @@ def connect_to_parent() -> Channel:
     return Channel(socket.socket(fileno=int(sys.argv[1])))
 
 
+def spawn(module: str, channel_fd: int, pass_fds: Sequence[int]) -> "subprocess.Popen[bytes]":
+    """Start a child. It dies with the thread that calls this."""
+    level = logging.getLevelName(logging.getLogger("placerd").getEffectiveLevel())
+    return subprocess.Popen(
+        # -P: never import from the working directory.
+        [sys.executable, "-P", "-m", module, str(channel_fd)],
+        stdin=subprocess.DEVNULL,
+        pass_fds=(channel_fd, *pass_fds),
+        env=os.environ | {"PLACERD_CHILD_LOG_LEVEL": level},
+        # Ctrl-C is for the parent, which then stops its children in order.
+        process_group=0,
+    )
+
+
 class Child:
     """Runs `python -m module` until stopped, restarting it with back-off.
 
@@ -171,7 +185,7 @@ class Child:
             with theirs, self._changed:
                 if self._stopping.is_set():
                     return 0
-                process = self._process = self._spawn(theirs.fileno())
+                process = self._process = spawn(self._module, theirs.fileno(), self._pass_fds)
             threading.Thread(target=self._feed, args=(process, channel), daemon=True).start()
             try:
                 for event in channel.messages(self._event_type):
@@ -179,18 +193,6 @@ class Child:
             except Exception:
                 log.exception("cannot handle a message from %s", self._module)
             return self._reap(process)
-
-    def _spawn(self, channel_fd: int) -> "subprocess.Popen[bytes]":
-        level = logging.getLevelName(logging.getLogger("placerd").getEffectiveLevel())
-        return subprocess.Popen(
-            # -P: never import from the working directory.
-            [sys.executable, "-P", "-m", self._module, str(channel_fd)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=(channel_fd, *self._pass_fds),
-            env=os.environ | {"PLACERD_CHILD_LOG_LEVEL": level},
-            # Ctrl-C is for the parent, which then stops its children in order.
-            process_group=0,
-        )
 
     def _feed(self, process: "subprocess.Popen[bytes]", channel: Channel) -> None:
         channel.send(self.settings)

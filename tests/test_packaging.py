@@ -115,7 +115,7 @@ def test_the_constraints_pin_all_that_install_sh_asks_for():
     pyproject = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
     wanted = pyproject["build-system"]["requires"] + pyproject["project"]["dependencies"]
     extras = (REPOSITORY / "install.sh").read_text().partition("/source[")[2].partition("]")[0]
-    for extra in extras.split(","):
+    for extra in [*extras.split(","), "openvino"]:
         wanted += pyproject["project"]["optional-dependencies"][extra]
     lines = (REPOSITORY / "constraints.txt").read_text().splitlines()
     pinned = dict(line.split("==") for line in lines if not line.startswith("#"))

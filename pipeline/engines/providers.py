@@ -56,7 +56,7 @@ def _obstacle(name: str) -> str | None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     try:
-        session = open_session(_convolution(), options, [name])
+        session = open_session(convolution(), options, [name])
         if name not in session.get_providers():
             return "ONNX Runtime could not load it"
         session.run(None, {"x": np.ones((1, 1, 4, 4), np.float32)})
@@ -67,8 +67,8 @@ def _obstacle(name: str) -> str | None:
     return None
 
 
-def _convolution() -> bytes:
-    """A model that needs cuDNN, which is not loaded until a layer asks for it."""
+def convolution() -> bytes:
+    """Sums each 3×3 of a 4×4. It needs cuDNN, which is not loaded until a layer asks for it."""
     graph = helper.make_graph(
         [helper.make_node("Conv", ["x", "weight"], ["y"])],
         "probe",

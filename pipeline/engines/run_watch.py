@@ -6,9 +6,8 @@ system call.
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
-
-import onnxruntime
 
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
 from placerd.pipeline.model.errors import ModelError
@@ -19,7 +18,7 @@ AUTO_CPU_RATIO = 50
 MIN_AUTO_CPU_S = 10.0
 # A run that waits for an accelerator uses no CPU time, so it also ends after this many times that.
 AUTO_WALL_RATIO = 4
-# ONNX Runtime looks at its terminate flag only between operators.
+# An engine can be interrupted only between operators.
 STUCK_AFTER_S = 3.0
 # A longer gap between ticks means that the whole process stood still, which is not the run's doing.
 MAX_TICK_S = 1.0
@@ -32,18 +31,19 @@ class RunEndedError(ModelError):
 
 
 class Run:
-    """One use of a model on the calling thread, as a `with` block. Give `options` to the engine."""
+    """One use of a model on the calling thread, as a `with` block. Give it to the engine."""
 
     def __init__(
         self, watch: "RunWatch", *, usual_s: float, model_id: str, is_frame: bool = True
     ) -> None:
-        self.options = onnxruntime.RunOptions()
         self.model_id = model_id
         self.is_frame = is_frame
         self.thread_id = threading.get_ident()
         self.reason: str | None = None
         """Why it was told to end."""
         self._watch = watch
+        self._interrupt: Callable[[], None] | None = None
+        self._interrupting = threading.Lock()
         self._usual_s = usual_s
         self._wall_s = self._cpu_s = self._ended_at_s = 0.0
         self._was_seen = False
@@ -63,6 +63,11 @@ class Run:
         """It was told to end, and has not."""
         return bool(self.reason) and self._wall_s - self._ended_at_s > STUCK_AFTER_S
 
+    def interrupt_with(self, interrupt: Callable[[], None] | None) -> None:
+        """For the engine, to say how another thread can end its work."""
+        with self._interrupting:
+            self._interrupt = interrupt
+
     def check(self, elapsed_s: float, cpu_s: float, max_run_s: float | None) -> None:
         """Note that time has passed, and end the run if it is over a limit."""
         if not self._was_seen:
@@ -70,16 +75,23 @@ class Run:
             return
         self._wall_s += elapsed_s
         self._cpu_s += cpu_s
-        if self.reason:
-            return
+        if not self.reason:
+            self.reason, self._ended_at_s = self._reason_to_end(max_run_s), self._wall_s
+        # Again at each tick, in case the engine had not begun.
+        with self._interrupting:
+            if self.reason and self._interrupt:
+                self._interrupt()
+
+    def _reason_to_end(self, max_run_s: float | None) -> str | None:
         if self._is_too_long(max_run_s):
             limit = "auto" if max_run_s is None else f"{max_run_s:g}"
-            self._end(
+            return (
                 f"the run was ended after {self._wall_s:.1f} s, by pipeline.max_run_s: {limit}. "
                 "If the model really takes so long, raise that"
             )
-        elif self._wall_s > OVERDUE_RATIO * self._usual_s and self._is_using_up_memory():
-            self._end("the run was ended because it was using up the node's memory")
+        if self._wall_s > OVERDUE_RATIO * self._usual_s and self._is_using_up_memory():
+            return "the run was ended because it was using up the node's memory"
+        return None
 
     def _is_too_long(self, max_run_s: float | None) -> bool:
         auto_s = max(MIN_AUTO_CPU_S, AUTO_CPU_RATIO * self._usual_s)
@@ -93,10 +105,6 @@ class Run:
         left_bytes = available_bytes()
         self._first_available_bytes = self._first_available_bytes or left_bytes
         return left_bytes < min(2 * RESERVE_BYTES, self._first_available_bytes // 2)
-
-    def _end(self, reason: str) -> None:
-        self.reason, self._ended_at_s = reason, self._wall_s
-        self.options.terminate = True
 
 
 class RunWatch:

@@ -1,4 +1,4 @@
-"""Runs consecutive blocks as one fused ONNX Runtime session, and keeps sessions for reuse."""
+"""Runs consecutive blocks as one fused session of an engine, and keeps sessions for reuse."""
 
 import contextlib
 import ctypes
@@ -6,40 +6,42 @@ import mmap
 import threading
 from collections.abc import Iterable, Sequence
 
-import onnxruntime
+from onnx import ModelProto
 
 from placerd.core.plan import Span
+from placerd.pipeline.engines.interface import TITLES, Session
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
-from placerd.pipeline.engines.providers import CPU_ONLY, open_session, usable_providers
+from placerd.pipeline.engines.onnx_runtime import OnnxRuntimeSession
+from placerd.pipeline.engines.openvino import OpenVinoSession
+from placerd.pipeline.engines.providers import CPU_ONLY
 from placerd.pipeline.engines.run_size import RunSize
-from placerd.pipeline.engines.shared_session import SharedSession
-from placerd.pipeline.engines.stages_int8 import flip, make_ends_unsigned
+from placerd.pipeline.engines.run_watch import Run
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import WEIGHT_COPIES, ModelGraph
-from placerd.pipeline.model.store_package import Package
 from placerd.pipeline.protocol.codecs import Tensors
+from placerd.pipeline.protocol.engine_setup import EngineSetup
 
 # A build's peak is an estimate, and the first runs then take more.
 BUILD_MARGIN_RATIO = 1.5
 MAX_ARENA_OUTPUT_BYTES = 8 << 20
+ONE_THREAD = EngineSetup()
 
 
 class StageSession:
-    """Blocks that are ready to run. Up to `parallel_frames` threads may run them at once."""
+    """Blocks that are ready to run, by as many threads at once as `setup` has slots."""
 
     def __init__(
         self,
         graph: ModelGraph,
         span: Span,
+        setup: EngineSetup = ONE_THREAD,
         *,
-        threads: int = 1,
-        parallel_frames: int = 1,
         providers: Sequence[str] = CPU_ONLY,
     ) -> None:
         graph.package.file.verify()
         model = graph.extract(span)
-        self._flipped = make_ends_unsigned(model.graph, graph.package.model.graph)
         self.span = span
+        self.setup = setup
         self._label = f"blocks {span[0]}:{span[1]} of {graph.name}"
         self._inputs = [value.name for value in model.graph.input]
         self._made = [value.name for value in model.graph.output]
@@ -47,38 +49,34 @@ class StageSession:
         self.held_bytes = graph.memory_bytes(span) // WEIGHT_COPIES
         """What dropping it frees, which is less than building it took."""
         self.run_size = RunSize(graph, span)
-        options = _options(threads, graph.package)
-        # An arena never shrinks, so one large frame or a queue of results would swell it for good.
-        options.enable_cpu_mem_arena = not (
-            self.run_size.is_open or self.run_size.output_bytes > MAX_ARENA_OUTPUT_BYTES
-        )
         try:
-            session = open_session(
-                model.SerializeToString(),
-                options,
-                usable_providers(tuple(providers)),
-            )
+            self._session = self._open(model, graph, providers)
         except Exception as error:
-            raise ModelError(f"ONNX Runtime cannot load {self._label}: {error}") from error
+            title = TITLES[setup.engine]
+            raise ModelError(f"{title} cannot load {self._label}: {error}") from error
         finally:
             graph.package.file.content.madvise(mmap.MADV_DONTNEED)
             return_free_memory()
-        self._session = SharedSession(session, threads=threads, parallel_frames=parallel_frames)
 
-    def run(self, tensors: Tensors, options: onnxruntime.RunOptions | None = None) -> Tensors:
+    def run(self, tensors: Tensors, run: Run | None = None) -> Tensors:
         """From all that crosses the cut before these blocks to all that crosses the one after."""
         try:
-            inputs = self._flip({name: tensors[name] for name in self._inputs})
-            made = self._session.run(self._made, inputs, options)
-            known = tensors | self._flip(dict(zip(self._made, made, strict=True)))
+            made = self._session.run({name: tensors[name] for name in self._inputs}, run)
+            known = tensors | dict(zip(self._made, made, strict=True))
             return {name: known[name] for name in self._crossing}
         except KeyError as error:
             raise ModelError(f"{self._label} need the tensor {error}") from error
         except Exception as error:
             raise ModelError(f"{self._label} failed: {error}") from error
 
-    def _flip(self, tensors: Tensors) -> Tensors:
-        return {name: flip(a) if name in self._flipped else a for name, a in tensors.items()}
+    def _open(self, model: ModelProto, graph: ModelGraph, providers: Sequence[str]) -> Session:
+        if self.setup.engine == "openvino":
+            return OpenVinoSession(model, graph.package, self.setup)
+        # An arena never shrinks, so one large frame or a queue of results would swell it for good.
+        may_swell = self.run_size.is_open or self.run_size.output_bytes > MAX_ARENA_OUTPUT_BYTES
+        return OnnxRuntimeSession(
+            model, graph.package, self.setup, providers=providers, use_arena=not may_swell
+        )
 
 
 class StageCache:
@@ -90,15 +88,13 @@ class StageCache:
     def __init__(
         self,
         graph: ModelGraph,
+        setup: EngineSetup = ONE_THREAD,
         *,
-        threads: int = 1,
-        parallel_frames: int = 1,
         providers: Sequence[str] = CPU_ONLY,
         spare_bytes: int = 0,
     ) -> None:
         self._graph = graph
-        self._threads = threads
-        self._parallel_frames = parallel_frames
+        self._setup = setup
         self._providers = providers
         self._spare_bytes = spare_bytes
         self._stages: dict[Span, StageSession] = {}  # The least recently used first.
@@ -112,6 +108,11 @@ class StageCache:
             return tuple(sorted(self._stages))
 
     @property
+    def setups(self) -> dict[Span, EngineSetup]:
+        with self._lock:
+            return {span: stage.setup for span, stage in self._stages.items()}
+
+    @property
     def session_bytes(self) -> int:
         """An estimate of what the sessions hold."""
         with self._lock:
@@ -123,12 +124,17 @@ class StageCache:
         with self._lock:
             return sum(s.held_bytes for s in self._stages.values() if s.span not in self._kept)
 
-    def get(self, span: Span) -> StageSession:
-        """The stage, built now if need be."""
-        if stage := self.if_ready(span):
+    def get(self, span: Span, setup: EngineSetup | None = None) -> StageSession:
+        """The stage, built now if it is missing, or if it must have this setup and has another.
+
+        Frames that hold the session which is replaced finish on that.
+        """
+        if (stage := self.if_ready(span)) and setup in (None, stage.setup):
             return stage
         with self._building:
-            return self.if_ready(span) or self._build(span)
+            if (stage := self.if_ready(span)) and setup in (None, stage.setup):
+                return stage
+            return self._build(span, setup or self._setup)
 
     def keep(self, spans: Iterable[Span]) -> None:
         """Say which stages must not be dropped from now on. This builds nothing."""
@@ -159,15 +165,9 @@ class StageCache:
                 self._stages[span] = stage
             return stage
 
-    def _build(self, span: Span) -> StageSession:
+    def _build(self, span: Span, setup: EngineSetup) -> StageSession:
         self.trim(wanted_bytes=self._build_bytes(span))
-        stage = StageSession(
-            self._graph,
-            span,
-            threads=self._threads,
-            parallel_frames=self._parallel_frames,
-            providers=self._providers,
-        )
+        stage = StageSession(self._graph, span, setup, providers=self._providers)
         with self._lock:
             self._stages[span] = stage
         return stage
@@ -188,19 +188,3 @@ def return_free_memory() -> None:
     """Building a session frees several copies of its weights, which glibc would hold on to."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def _options(threads: int, package: Package) -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Threads that spin between frames heat the board and do nothing else.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if package.file.is_at_path:
-        # Mapping the weights from their file halves the memory that a build needs.
-        key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(package.file.path.parent))
-    else:
-        options.add_external_initializers_from_files_in_memory(
-            [package.file.path.name], [package.file.content], [len(package.file.content)]
-        )
-    return options

@@ -35,6 +35,9 @@ class StoredFile:
         except OSError:
             return False
 
+    def fileno(self) -> int:
+        return self._descriptor
+
     def chunk(self, offset: int) -> bytes:
         return os.pread(self._descriptor, CHUNK_BYTES, offset)
 

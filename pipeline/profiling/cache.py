@@ -1,4 +1,4 @@
-"""Profiles on disk, so that a restart does not time the model again."""
+"""What was measured of a model on this board, kept on disk so that a restart need not repeat it."""
 
 import hashlib
 import logging
@@ -27,8 +27,12 @@ class _Stored(msgspec.Struct):
 
 
 def cache_path(folder: Path, graph: ModelGraph, threads: int, providers: Sequence[str]) -> Path:
+    return path_for(folder, graph, threads, providers)
+
+
+def path_for(folder: Path, graph: ModelGraph, *settings: object) -> Path:
     """A name that changes with anything that changes the timings, such as the SD card's board."""
-    conditions = (graph.input_shapes, threads, providers, onnxruntime.__version__, _processor())
+    conditions = (graph.input_shapes, *settings, onnxruntime.__version__, _processor())
     digest = hashlib.sha256(msgspec.json.encode(conditions)).hexdigest()
     return folder / f"{graph.model_id[:16]}-{digest[:16]}.json"
 
@@ -47,14 +51,19 @@ def read_profile(path: Path, graph: ModelGraph) -> ModelProfile | None:
 
 
 def write_profile(path: Path, profile: ModelProfile) -> None:
+    write(path, _Stored(FORMAT_VERSION, profile), what="the model's profile")
+
+
+def write(path: Path, content: msgspec.Struct, *, what: str) -> None:
+    """The folder keeps only its latest files."""
     try:
         with replacing(path, sync=False) as draft:
-            draft.write_bytes(msgspec.json.encode(_Stored(FORMAT_VERSION, profile)))
-        profiles = sorted(path.parent.glob("*-*.json"), key=lambda old: old.stat().st_mtime_ns)
-        for old in profiles[:-MAX_PROFILES]:
+            draft.write_bytes(msgspec.json.encode(content))
+        files = sorted(path.parent.glob("*-*.json"), key=lambda old: old.stat().st_mtime_ns)
+        for old in files[:-MAX_PROFILES]:
             old.unlink()
     except OSError as error:
-        log.warning("cannot save the model's profile in %s: %s", path.parent, error.strerror)
+        log.warning("cannot save %s in %s: %s", what, path.parent, error.strerror)
 
 
 def _processor() -> list[str]:

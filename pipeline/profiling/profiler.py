@@ -27,6 +27,7 @@ from placerd.pipeline.profiling.inputs import made_up_inputs, made_up_tensor
 from placerd.pipeline.profiling.transfers import CodecMeter, resized, total_bytes
 from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.description import Preprocessing
+from placerd.pipeline.protocol.engine_setup import EngineSetup
 
 # Long enough to span several periods of a CPU quota or of the scheduler.
 BATCH_S = 0.1
@@ -118,7 +119,7 @@ class _Bench:
     ) -> None:
         self.providers = usable_providers(tuple(providers))
         self._graph = graph
-        self._threads = threads
+        self._setup = EngineSetup(threads=threads, lone_threads=threads)
         self._watch = watch or RunWatch()
         self._limit_bytes = limit_bytes or int(MEMORY_SHARE * available_bytes())
         self.oversized = [
@@ -209,7 +210,7 @@ class _Bench:
         return outputs, max(min(_repeat(run_s, BLOCK_RUNS)), 1e-7)
 
     def _stage(self, span: Span) -> StageSession:
-        return StageSession(self._graph, span, threads=self._threads, providers=self.providers)
+        return StageSession(self._graph, span, setup=self._setup, providers=self.providers)
 
     def _first_run(self, stage: StageSession, tensors: Tensors) -> Tensors:
         work = sum(estimate.work for estimate in self._graph.estimates[slice(*stage.span)])
@@ -218,7 +219,7 @@ class _Bench:
         )
         try:
             with run:
-                return stage.run(tensors, run.options)
+                return stage.run(tensors, run)
         except ModelError as error:
             shapes = {name: list(shape) for name, shape in self._graph.input_shapes.items()}
             raise ModelError(

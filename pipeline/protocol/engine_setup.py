@@ -8,11 +8,58 @@ EngineName = Literal["onnxruntime", "openvino"]
 ComputePrecision = Literal["exact", "float16"]
 
 
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """What the config asks for. None is auto."""
+
+    engine: EngineName | None = None
+    compute_precision: ComputePrecision = "exact"
+    parallel_frames: int | None = None
+    threads: int | None = None
+    providers: tuple[str, ...] = ("CPUExecutionProvider",)
+
+
 class EngineSetup(Struct, frozen=True, kw_only=True):
     engine: EngineName = "onnxruntime"
+    compute_precision: ComputePrecision = "exact"
     parallel_frames: int = 1
     """The number of slots. A slot computes one frame at a time."""
     threads: int = 1
     """For each frame, while every slot is busy."""
     lone_threads: int = 1
     """For a frame that has the board to itself."""
+
+
+class RaceEntry(EngineSetup, frozen=True, kw_only=True):
+    """How one setup did in a race. One that does not agree is not timed."""
+
+    agrees: bool = True
+    fps: float = 0.0
+    """With every slot busy."""
+    lone_ms: float = 0.0
+    is_faster: bool = False
+    """Clearly, and in nearly every round, than the race's first entry."""
+    note: str | None = None
+    """Why `engine: auto` will not use it, however fast it is."""
+
+    @property
+    def setup(self) -> EngineSetup:
+        return EngineSetup(**{name: getattr(self, name) for name in EngineSetup.__struct_fields__})
+
+
+class Race(Struct, frozen=True, kw_only=True):
+    entries: tuple[RaceEntry, ...]
+    """The usual setup first."""
+    was_quiet: bool = True
+    """False if other work held the cores, so that speeds were worked out from CPU time."""
+
+
+class EngineReport(Struct, frozen=True, kw_only=True):
+    """How a model came by its setup."""
+
+    is_racing: bool = False
+    """A race is under way, or waits for its turn."""
+    race: Race | None = None
+    notes: tuple[str, ...] = ()
+    """Why there was no race, or why a stage is not on the chosen engine."""
+    is_refused: bool = False
+    """The config names an engine, and it cannot be used for all of the work."""

@@ -73,8 +73,7 @@ class LoadedModel:
         self._damage: str | None = None
         self._cache = StageCache(
             graph,
-            threads=setup.lone_threads,
-            parallel_frames=setup.parallel_frames,
+            setup,
             providers=context.settings.providers,
             spare_bytes=context.settings.session_cache_bytes,
         )
@@ -173,7 +172,7 @@ class LoadedModel:
             usual_s = self._usual_s * session.run_size.growth(shapes) ** 1.5
             with self._slots, stopwatch, self._watched(usual_s) as run:
                 try:
-                    tensors = session.run(inputs, run.options)
+                    tensors = session.run(inputs, run)
                 finally:
                     self._verify_weights()
         sample = StageSample(

@@ -34,11 +34,12 @@ describe_cpu() {
 
 install_placerd() {
   "$venv/bin/python" -c 'import sys, tomllib
-print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+project = tomllib.load(sys.stdin.buffer)["project"]
+print(*project["dependencies"], *project["optional-dependencies"]["openvino"], sep="\n")' \
     <"$source_folder/pyproject.toml" >requirements.txt
   rm -rf site
   "$venv/bin/pip" install --quiet --target site --only-binary=:all: --python-version 3.11 \
-    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --requirement requirements.txt
+    --platform=manylinux{_2_35,_2_28,2014}_aarch64 --requirement requirements.txt
   mkdir site/placerd
   for marker in "$source_folder"/*/py.typed; do ln -s "$(dirname "$marker")" site/placerd/; done
   cp -r "$venv"/lib/python*/site-packages/placerd-*.dist-info site/

@@ -20,7 +20,7 @@ def seconds_until_ended(monkeypatch, *, cpu_share, max_run_s=None, usual_s=0.01,
         for second in range(10_000):
             monkeypatch.setattr(time, "process_time", lambda s=second: s * cpu_share)
             watch.tick(started_s + second)
-            if run.options.terminate:
+            if run.reason:
                 return second
     return None
 
@@ -47,7 +47,7 @@ def test_time_in_which_the_whole_process_stood_still_does_not_count():
     with Run(watch, usual_s=1, model_id="m") as run:
         watch.tick(now_s)
         watch.tick(now_s + 600)
-    assert not run.options.terminate
+    assert not run.reason
 
 
 @pytest.mark.parametrize(("left_mib", "ended"), [([200, 120, 40], True), ([40, 40, 39], False)])
@@ -57,7 +57,7 @@ def test_an_overdue_run_is_ended_if_memory_runs_out_under_it(monkeypatch, left_m
         for second, left in enumerate([left_mib[0], *left_mib]):
             monkeypatch.setattr(run_watch, "available_bytes", lambda left=left: left << 20)
             watch.tick(now_s + second)
-    assert run.options.terminate == ended
+    assert bool(run.reason) == ended
 
 
 @pytest.mark.parametrize("measure", [profiler.profile_model, profiler.time_sample])

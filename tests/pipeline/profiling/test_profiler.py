@@ -38,12 +38,12 @@ def board(monkeypatch):
             super().__init__(graph, span, **options)
             board.built.append(span)
 
-        def run(self, tensors, options=None):
+        def run(self, tensors, run=None):
             fused = self.span[1] - self.span[0] > 1
             board.cpu_s += sum(BLOCK_CPU_MS[slice(*self.span)]) * (0.75 if fused else 1) / 1000
             if fused and board.stalls_s:
                 board.stalled_s += board.stalls_s.pop(0)
-            return super().run(tensors, options)
+            return super().run(tensors, run)
 
     def wall_s():
         running_s = board.duty * 0.02
@@ -188,12 +188,11 @@ def test_made_up_inputs_compress_like_a_photograph_and_a_real_one_is_priced_as_i
 
 def test_the_command_prints_json_or_a_table(tmp_path):
     path = models.tiny_cnn(tmp_path / "cnn.onnx", batch="batch")
-    report = json.loads(
-        placerd("profile", path, "--json", "--input-shape", "input=2x3x32x32").stdout
-    )
+    options = ("--json", "--no-race", "--input-shape", "input=2x3x32x32")
+    report = json.loads(placerd("profile", path, *options).stdout)
     assert [block["output_bytes"] for block in report["blocks"]] == [131072, 131072, 128, 80]
     assert all(block["time_ms"] > 0 and block["memory_bytes"] > 0 for block in report["blocks"])
-    table = placerd("profile", path).stdout
+    table = placerd("profile", path, "--no-race").stdout
     assert "takes 'input': float32[any, 3, 32, 32]" in table
     assert [line.split()[0] for line in table.splitlines()[-6:]] == ["split", *"01234"]
 

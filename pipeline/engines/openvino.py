@@ -1,0 +1,127 @@
+"""OpenVINO as an engine. One compiled model serves every slot, so its weights are held once."""
+
+import ctypes
+import functools
+import importlib
+import math
+import mmap
+import sys
+from queue import LifoQueue
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from placerd.pipeline.engines.providers import convolution
+from placerd.pipeline.engines.run_watch import Run
+from placerd.pipeline.model.errors import ModelError
+from placerd.pipeline.model.store_package import Package
+from placerd.pipeline.protocol.codecs import Array, Tensors
+from placerd.pipeline.protocol.engine_setup import EngineSetup
+
+
+@functools.cache
+def runtime() -> Any:
+    """The module `openvino`, without its model converter.
+
+    Importing the converter reports to Intel, and writes an id into the home folder. OpenVINO does
+    without the converter if that import fails, which None in `sys.modules` brings about.
+    """
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("openvino.tools.ovc", None)
+    return importlib.import_module("openvino")
+
+
+def try_out() -> None:
+    """Raises an error, or kills the process, if OpenVINO cannot compute on this CPU."""
+    model = _core().read_model(convolution())
+    compiled = _core().compile_model(model, "CPU", _properties(EngineSetup()))
+    # Half precision would lose the 1.
+    if compiled(np.full((1, 1, 4, 4), 4097, np.float32))[0].max() != 9 * 4097:
+        raise ModelError("it gives a wrong sum")
+
+
+class OpenVinoSession:
+    def __init__(self, model: ModelProto, package: Package, setup: EngineSetup) -> None:
+        self._inputs = [value.name for value in model.graph.input]
+        self._may_overflow = setup.compute_precision == "float16"
+        # The compiled model points into this mapping.
+        self._content = package.file.content
+        compiled = _core().compile_model(_read(model, self._content), "CPU", _properties(setup))
+        # The last used first, so that a light load keeps to one request's memory.
+        self._idle_requests: LifoQueue[Any] = LifoQueue()
+        for _ in range(setup.parallel_frames):
+            self._idle_requests.put(compiled.create_infer_request())
+
+    def run(self, inputs: Tensors, run: Run | None) -> list[Array]:
+        arrays = [inputs[name] for name in self._inputs]
+        request = self._idle_requests.get()
+        try:
+            if run:
+                run.interrupt_with(request.cancel)
+            # Copied, since a request would keep a shared array, and might later write to it.
+            request.start_async(arrays, share_inputs=False)
+            request.wait()  # With one slot, `infer` could not be cancelled.
+            outputs = list(request.results.to_tuple())
+        finally:
+            if run:
+                run.interrupt_with(None)  # Or it could end the request's next frame.
+            self._idle_requests.put(request)
+        if self._may_overflow and not all(np.isfinite(array).all() for array in outputs):
+            raise ModelError("a value overflowed in half precision")
+        return outputs
+
+
+@functools.cache
+def _core() -> Any:
+    return runtime().Core()
+
+
+def _properties(setup: EngineSetup) -> dict[str, object]:
+    return {
+        # Left alone, it computes in float16 on Arm and in bfloat16 on recent x86.
+        "INFERENCE_PRECISION_HINT": "f16" if setup.compute_precision == "float16" else "f32",
+        # This also keeps it from quantising the inputs of large layers as it runs.
+        "EXECUTION_MODE_HINT": "ACCURACY",
+        "NUM_STREAMS": setup.parallel_frames,
+        "INFERENCE_NUM_THREADS": setup.parallel_frames * setup.threads,
+        "ENABLE_HYPER_THREADING": True,
+        # Decoding and other models share these cores, so the kernel must be free to move threads.
+        "ENABLE_CPU_PINNING": False,
+    }
+
+
+def _read(model: ModelProto, content: mmap.mmap) -> Any:
+    """OpenVINO's form of a model, whose weights stay in the stored file.
+
+    It copies the weights of a model that it is given as bytes. So it reads a graph in which they
+    are inputs, and those inputs are then replaced by constants that lie in the mapping.
+    """
+    graph = model.graph
+    input_count = len(graph.input)
+    weights = []
+    for index, tensor in reversed(list(enumerate(graph.initializer))):
+        if tensor.external_data:
+            weights.append(_mapped(tensor, content))
+            graph.input.append(
+                helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
+            del graph.initializer[index]
+    converted = _core().read_model(model.SerializeToString())
+    for parameter, weight in zip(converted.get_parameters()[input_count:], weights, strict=True):
+        constant = runtime().op.Constant(weight, shared_memory=True)
+        parameter.output(0).replace(constant.output(0))
+        converted.remove_parameter(parameter)
+    converted.validate_nodes_and_infer_types()
+    return converted
+
+
+def _mapped(tensor: TensorProto, content: mmap.mmap) -> Array:
+    where = {entry.key: entry.value for entry in tensor.external_data}
+    data = np.frombuffer(content, np.uint8, int(where["length"]), int(where["offset"]))
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if dtype.kind not in "biuf" or data.size != dtype.itemsize * math.prod(tensor.dims):
+        raise ModelError(f"the weight {tensor.name!r} is not an array of plain numbers")
+    # OpenVINO shares only arrays that claim to be writable. It does not write to them.
+    writable = (ctypes.c_char * data.size).from_address(data.ctypes.data)
+    return np.frombuffer(memoryview(writable), dtype).reshape(tensor.dims)

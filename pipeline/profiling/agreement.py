@@ -1,0 +1,125 @@
+"""Checks an engine's outputs against ONNX Runtime's, on inputs that tell right from wrong."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from placerd.core.plan import Span
+from placerd.pipeline.engines.interface import TITLES
+from placerd.pipeline.engines.stages import StageSession
+from placerd.pipeline.model.errors import ModelError
+from placerd.pipeline.model.graph import ModelGraph
+from placerd.pipeline.model.pictures import picture_input
+from placerd.pipeline.profiling.inputs import made_up_inputs, noisy_inputs
+from placerd.pipeline.protocol.codecs import Array, Tensors
+from placerd.pipeline.protocol.engine_setup import ComputePrecision, EngineSetup
+
+
+class _Tolerance(NamedTuple):
+    tensor_ratio: float
+    """Of the largest value in the tensor."""
+    row_ratio: float
+    """Of the largest in the row. A detector's scores share a tensor with its boxes' pixels."""
+    row_floor: float
+    """Engines approximate a sigmoid's tails in their own ways."""
+
+
+TOLERANCES: dict[ComputePrecision, _Tolerance] = {
+    "exact": _Tolerance(1e-4, 1e-2, 1e-5),
+    "float16": _Tolerance(1e-2, 1e-1, 1e-3),
+}
+# The largest value of a shorter row may be near zero by chance.
+MIN_ROW_LENGTH = 64
+
+
+class Reference:
+    """Some frames as they reach a stage, and what ONNX Runtime makes of each."""
+
+    def __init__(self, graph: ModelGraph, stage: StageSession) -> None:
+        self._graph = graph
+        self._is_last = stage.span[1] == graph.block_count
+        self._frames, self._expected = _accepted(stage, _frames_at(graph, stage.span[0]))
+
+    @property
+    def usual_frame(self) -> Tensors:
+        return self._frames[0]
+
+    def fault_of(self, stage: StageSession) -> str | None:
+        """Every slot is used at once, as a fault may show only then."""
+        title, slots = TITLES[stage.setup.engine], stage.setup.parallel_frames
+        cases = [index % len(self._frames) for index in range(max(slots, len(self._frames)))]
+        try:
+            with ThreadPoolExecutor(slots) as pool:
+                results = list(pool.map(stage.run, (self._frames[case] for case in cases)))
+        except ModelError as error:
+            return f"on {title}, {error}"
+        for case, result in zip(cases, results, strict=True):
+            if error_text := self._difference(result, case, stage.setup.compute_precision):
+                return f"{title} does not agree with ONNX Runtime: {error_text}"
+        return None
+
+    def doubt(self, precision: ComputePrecision) -> str | None:
+        """Why agreement on these frames says too little about the user's."""
+        takes_integers = any(spec.dtype in ("int32", "int64") for spec in self._graph.inputs)
+        if takes_integers and not picture_input(self._graph):
+            return "the model takes indices, and only ONNX Runtime refuses one that is out of range"
+        is_blank = any(not any(e[name].any() for e in self._expected) for name in self._expected[0])
+        if is_blank or not any(self._difference(e, 0, precision) for e in self._expected[1:]):
+            return "the test frames all give the same outputs, so a wrong answer would not show"
+        return None
+
+    def _difference(self, actual: Tensors, case: int, precision: ComputePrecision) -> str | None:
+        for name, expected in self._expected[case].items():
+            if text := difference(actual[name], expected, precision, by_row=self._is_last):
+                return f"{name!r} {text}"
+        return None
+
+
+def check(graph: ModelGraph, span: Span, setup: EngineSetup) -> str | None:
+    """Why this setup must not run these blocks, or None if it may."""
+    reference = Reference(graph, StageSession(graph, span))
+    try:
+        return reference.fault_of(StageSession(graph, span, setup))
+    except ModelError as error:
+        return str(error)
+
+
+def difference(
+    actual: Array, expected: Array, precision: ComputePrecision, *, by_row: bool
+) -> str | None:
+    """How two arrays differ, unless that is by rounding alone."""
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        wanted = f"{expected.dtype}{list(expected.shape)}"
+        return f"is {actual.dtype}{list(actual.shape)} and not {wanted}"
+    is_measurable = np.isfinite(expected) & (expected.dtype.kind == "f")
+    if not np.array_equal(actual[~is_measurable], expected[~is_measurable], equal_nan=True):
+        return "has other values"
+    sizes = np.abs(np.where(is_measurable, expected, 0), dtype=np.float64)
+    errors = np.abs(np.where(is_measurable, actual, 0) - np.where(is_measurable, expected, 0.0))
+    tolerance = TOLERANCES[precision]
+    limits = tolerance.tensor_ratio * sizes.max(initial=0)
+    if by_row and expected.size and max(expected.shape, default=0) >= MIN_ROW_LENGTH:
+        row_peaks = sizes.max(axis=int(np.argmax(expected.shape)), keepdims=True)
+        limits = np.minimum(limits, tolerance.row_ratio * row_peaks + tolerance.row_floor)
+    is_wrong = ~(errors <= limits)
+    return f"is off by {np.max(errors, where=is_wrong, initial=0):.2g}" if is_wrong.any() else None
+
+
+def _frames_at(graph: ModelGraph, split: int) -> list[Tensors]:
+    """One block at a time, since this node may have no room for more."""
+    frames = [made_up_inputs(graph), made_up_inputs(graph, seed=1), noisy_inputs(graph)]
+    for block in range(split):
+        _, frames = _accepted(StageSession(graph, (block, block + 1)), frames)
+    return frames
+
+
+def _accepted(stage: StageSession, frames: list[Tensors]) -> tuple[list[Tensors], list[Tensors]]:
+    """The frames that the stage takes, and its outputs. It must take the first."""
+    taken, outputs = frames[:1], [stage.run(frames[0])]
+    for frame in frames[1:]:
+        with contextlib.suppress(ModelError):
+            outputs.append(stage.run(frame))
+            taken.append(frame)
+    return taken, outputs
