@@ -83,3 +83,14 @@ mqtt:
 
 metrics:
   listen: "0.0.0.0:10847"     # /metrics, /healthz and /readyz; null turns them off
+
+http:                         # for Ultralytics, Triton and DeepStack clients, and the live page at /
+  listen: null                # such as "127.0.0.1:10849", or "0.0.0.0:10849" for other machines
+  token_file: null            # needed off loopback; make one with `openssl rand -hex 16`
+  open: false                 # true lets anyone run the models; the page still needs the token
+
+frigate:                      # for Frigate's `zmq` detector
+  listen: null                # such as "127.0.0.1:5555"
+  model: null                 # null is `default`, or the only model
+  open: false                 # it has no login, so off loopback this must be true
+  timeout_ms: 200             # how long Frigate waits: its request_timeout_ms

@@ -29,6 +29,14 @@ def is_host(text: str) -> bool:
     return True
 
 
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach it. Any name but `localhost` might lead elsewhere."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def parse_address(text: str, *, default_port: int | None = None) -> Address:
     """Read `host:port`, `[ipv6]:port` or `:port`. The port is optional if it has a default."""
     if default_port is not None and is_host(text):
@@ -72,12 +80,16 @@ def listen_locally(path: Path) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
 
 
-def listen_for_peers(address: Address) -> socket.socket:
+def listen_on(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    return socket.create_server(
+        (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
+    )
+
+
+def listen_for_peers(address: Address) -> socket.socket:
     try:
-        return socket.create_server(
-            (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
-        )
+        return listen_on(address)
     except OSError as error:
         raise PlacerdError(
             f"cannot listen for peers: {error.strerror or error}. Check cluster.listen."

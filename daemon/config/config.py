@@ -118,6 +118,19 @@ class MetricsConfig(Section, frozen=True):
     listen: str | None = "0.0.0.0:10847"
 
 
+class HttpConfig(Section, frozen=True):
+    listen: str | None = None
+    token_file: Path | None = None
+    open: bool = False
+
+
+class FrigateConfig(Section, frozen=True):
+    listen: str | None = None
+    model: str | None = None
+    open: bool = False
+    timeout_ms: Annotated[float, Meta(ge=10, le=60_000)] = 200.0
+
+
 class Config(Section, frozen=True):
     node: NodeConfig = field(default_factory=NodeConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
@@ -130,3 +143,5 @@ class Config(Section, frozen=True):
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     mqtt: MqttConfig = field(default_factory=MqttConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
+    http: HttpConfig = field(default_factory=HttpConfig)
+    frigate: FrigateConfig = field(default_factory=FrigateConfig)

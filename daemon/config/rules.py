@@ -10,9 +10,10 @@ from typing import Any
 from placerd.core.errors import ConfigError
 from placerd.core.names import BUILT_IN_POLICIES, DEFAULT_NAME, EVERY_NODE, NAME_PATTERN
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.secrets import read_key, read_mqtt_password
+from placerd.daemon.config.models import models_of
+from placerd.daemon.config.secrets import read_http_token, read_key, read_mqtt_password
 from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
-from placerd.support.addresses import is_host, parse_address
+from placerd.support.addresses import is_host, is_loopback, parse_address
 from placerd.support.uris import is_address
 
 TASKS = ("classify", "yolo")
@@ -55,6 +56,7 @@ def conflicts(config: Config) -> Iterator[Fault]:
         yield "source.uri", "has no model to feed; set pipeline.model"
     if config.source.watch and config.source.loop:
         yield "source.watch", "reads each file once, so it does not go with source.loop"
+    yield from _serving_conflicts(config)
     if mqtt.password_file and not mqtt.username:
         yield "mqtt.password_file", "needs mqtt.username too"
     if mqtt.ca_file and not mqtt.tls:
@@ -75,6 +77,27 @@ def _model_conflicts(config: Config) -> Iterator[Fault]:
             yield f"models.{name}", "has no ONNX file; add `file:`"
 
 
+def _serving_conflicts(config: Config) -> Iterator[Fault]:
+    http, frigate, models = config.http, config.frigate, models_of(config)
+    if _is_public(http.listen) and not (http.token_file or http.open):
+        fix = "set http.token_file, or let anyone run the models with http.open: true"
+        yield "http.listen", f"is not a loopback address; {fix}"
+    if _is_public(frigate.listen) and not frigate.open:
+        fix = "let anyone who can reach it run the model with frigate.open: true"
+        yield "frigate.listen", f"is not a loopback address, and Frigate has no login; {fix}"
+    listed = ", ".join(models)
+    if frigate.model and models and frigate.model not in models:
+        yield "frigate.model", f"{quote(frigate.model)} is not a listed model; use one of {listed}"
+    elif frigate.listen and not models:
+        yield "frigate.listen", "has no model to serve; set pipeline.model"
+    elif frigate.listen and not frigate.model and len(models) > 1 and DEFAULT_NAME not in models:
+        yield "frigate.listen", f"has several models to serve; set frigate.model to one of {listed}"
+
+
+def _is_public(listen: str | None) -> bool:
+    return listen is not None and not is_loopback(parse_address(listen).host)
+
+
 def file_faults(config: Config) -> Iterator[Fault]:
     """Files that the config names and this process cannot use."""
     for key, path in _named_files(config).items():
@@ -91,6 +114,10 @@ def file_faults(config: Config) -> Iterator[Fault]:
         read_mqtt_password(config)
     except ConfigError as error:
         yield "mqtt.password_file", str(error)
+    try:
+        read_http_token(config)
+    except ConfigError as error:
+        yield "http.token_file", str(error)
 
 
 def _named_files(config: Config) -> dict[str, Path | None]:
@@ -204,4 +231,6 @@ _RULES: dict[str, Callable[[Any, Path], object]] = {
     "cluster.peers": _node_ids,
     "mqtt.host": _broker_host,
     "metrics.listen": _address,
+    "http.listen": _address,
+    "frigate.listen": _address,
 }

@@ -1,4 +1,4 @@
-"""The cluster key and the broker's password. They are read when needed and kept out of `Config`."""
+"""The cluster key, the broker's password and the HTTP token. They are kept out of `Config`."""
 
 import errno
 import os
@@ -10,6 +10,7 @@ from placerd.daemon.config.config import Config
 from placerd.support.text import decode_text
 
 MIN_KEY_BYTES = 32
+MIN_TOKEN_LENGTH, MAX_TOKEN_LENGTH = 8, 1024
 _MAX_SECRET_BYTES = 1 << 16
 
 
@@ -46,6 +47,18 @@ def read_password_file(path: Path) -> str:
     if len(password.splitlines()) != 1:
         raise ConfigError(f"{path} must hold the password alone, on one line")
     return password
+
+
+def read_http_token(config: Config) -> str | None:
+    if (path := config.http.token_file) is None:
+        return None
+    token = decode_text(_read(path)).strip()
+    if not (re.fullmatch("[!-~]+", token) and MIN_TOKEN_LENGTH <= len(token) <= MAX_TOKEN_LENGTH):
+        raise ConfigError(
+            f"{path} must hold the token alone: {MIN_TOKEN_LENGTH} to {MAX_TOKEN_LENGTH} ASCII "
+            "characters with no space; make one with `openssl rand -hex 16`"
+        )
+    return token
 
 
 def _credential(name: str) -> Path | None:
