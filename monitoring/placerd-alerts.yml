@@ -18,6 +18,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} stays at {{ $value | printf \"%.0f\" }} °C. Check its cooling."
 
+      - alert: PlacerdFanStopped
+        expr: placerd_fan_stopped == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The fan of {{ $labels.instance }} does not turn. Check or replace it."
+
       # A weak supply sags for a second at a time, so one sighting is enough.
       - alert: PlacerdUnderVoltage
         expr: max_over_time(placerd_throttled{reason="under_voltage"}[10m]) == 1

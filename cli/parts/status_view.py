@@ -162,6 +162,11 @@ def _notes(board: BoardStatus) -> Iterator[Text]:
         yield _text(_GUARD_NOTES[board.guard], "yellow")
     if board.shedding:
         yield _text("takes no work", "red")
+    for fan in board.fans:
+        if fan.stopped:
+            yield _text("fan stopped", "red")
+        elif fan.rpm:
+            yield _text(f"fan {fan.rpm} rpm")
     for reason in board.throttled:
         yield _text(f"firmware: {reason.replace('_', ' ')}", "red")
 

@@ -27,7 +27,7 @@ _BYTES_PER_MEGABIT = 1e6 / 8
 
 
 def metric_families(status: Status, totals: Totals) -> Iterator[Metric]:
-    for group in (_node, _board, _links, _plan, _frames, _sources, _agent, _health):
+    for group in (_node, _board, _fans, _links, _plan, _frames, _sources, _agent, _health):
         yield from group(status, totals)
 
 
@@ -56,6 +56,15 @@ def _board(status: Status, totals: Totals) -> Iterator[Metric]:
     yield _gauge("guard_active", "1 while the guard holds the clock down.", bool(status.guard))
     yield _gauge("shedding", "1 while too hot to take any work.", status.shedding)
     yield _counter("guard_interventions", "Times the guard stepped in.", totals.guard_interventions)
+
+
+def _fans(status: Status, _: Totals) -> Iterator[Metric]:
+    speeds = {fan.name: fan.rpm for fan in status.fans}
+    duties = {fan.name: fan.duty_ratio for fan in status.fans}
+    stopped = {fan.name: fan.stopped for fan in status.fans}
+    yield _gauge("fan_speed_rpm", "Turns per minute.", speeds, "fan")
+    yield _gauge("fan_duty_ratio", "How hard the kernel drives the fan.", duties, "fan")
+    yield _gauge("fan_stopped", "1 for a fan that does not turn when driven.", stopped, "fan")
 
 
 def _links(status: Status, _: Totals) -> Iterator[Metric]:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from placerd.core.board import ThrottleReason
+from placerd.core.board import Fan, ThrottleReason
 from placerd.core.observation import Objective
 from placerd.core.plan import Route
 from placerd.core.prediction import Prediction
@@ -39,6 +39,7 @@ class BoardStatus(Struct, frozen=True, kw_only=True):
     power_source: Literal["measured", "estimated"]
     serving: str | None
     """The head whose lease this node is under."""
+    fans: tuple[Fan, ...] = ()
 
 
 class PeerStatus(BoardStatus, frozen=True, kw_only=True):

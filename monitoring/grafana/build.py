@@ -84,6 +84,7 @@ def boards() -> list[timeseries.Panel]:
             ("placerd_guard_active", "guard"),
             ("placerd_throttled", "{{reason}}"),
         ),
+        panel("Fan", "rotrpm", ("placerd_fan_speed_rpm", "{{fan}}")),
         panel("CPU load", "percentunit", ("placerd_cpu_load_ratio", "")),
         panel("Memory available", "bytes", ("placerd_memory_available_bytes", "")),
     ]

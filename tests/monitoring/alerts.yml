@@ -146,3 +146,16 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, source: door, outcome: lost, severity: warning}
             exp_annotations: {summary: Results of the source door of a did not reach the broker.}
+
+  - name: a stopped fan, but not one at rest
+    interval: 1m
+    input_series:
+      - {series: 'placerd_fan_stopped{instance="a",fan="fan1"}', values: 0 1 1 1}
+      - {series: 'placerd_fan_stopped{instance="b",fan="fan1"}', values: 0x3}
+      - {series: 'placerd_fan_speed_rpm{instance="b",fan="fan1"}', values: 0x3}
+    alert_rule_test:
+      - alertname: PlacerdFanStopped
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, fan: fan1, severity: warning}
+            exp_annotations: {summary: The fan of a does not turn. Check or replace it.}

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from placerd.core.board import Fan
 from placerd.core.plan import Route
 from placerd.core.prediction import Prediction
 from placerd.core.problem import Problem
@@ -25,6 +26,7 @@ _BOARD = {
         DomainStatus(name="policy0", actual_mhz=1200, limit_mhz=1400, min_mhz=600, max_mhz=1500),
     ),
     "throttled": (),
+    "fans": (Fan(name="fan1", rpm=0, duty_ratio=0.0),),
     "guard": None,
     "shedding": False,
     "load_ratio": 0.9,
@@ -92,6 +94,7 @@ def bare_status():
         role="governor",
         temperature_c=None,
         frequency_domains=(),
+        fans=(),
         target_fps=None,
         target_met=None,
         broker_connected=None,

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from placerd.cli.parts.status_view import render
+from placerd.core.board import Fan
 from placerd.core.plan import Route
 from placerd.core.prediction import Bottleneck
 from placerd.core.problem import Problem
@@ -25,6 +26,14 @@ def test_each_node_has_a_row():
     assert "porch 61.5/75 1200/1400 90% ~5.2 W -" in lines
     assert "shed 61.5/75 1200/1400 90% ~5.2 W 80.0 Mbit/s serves porch" in lines
     assert "2.5 ms firmware: under voltage" in lines
+
+
+def test_fans_are_shown_for_this_node_and_its_peers():
+    fan = Fan(name="fan1", rpm=5400, duty_ratio=0.49)
+    jammed = Fan(name="fan1", rpm=0, duty_ratio=0.98, stopped=True)
+    lines = shown(head_status(fans=(fan,), peers=(peer_status(fans=(jammed,)),)))
+    assert "porch 61.5/75 1200/1400 90% ~5.2 W - fan 5400 rpm" in lines
+    assert "2.5 ms fan stopped" in lines
 
 
 def test_the_plan_stands_beside_its_runners_up_with_their_predictions():

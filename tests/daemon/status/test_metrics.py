@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from placerd.core.board import Fan
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Route
 from placerd.core.problem import Problem
@@ -65,6 +66,18 @@ def test_values_are_in_base_units(node):
     }
     scraped = node.scrape()
     assert {name: scraped.get(name) for name in expected} == expected
+
+
+def test_a_fan_has_series_for_what_it_can_tell(node):
+    jammed = Fan(name="fan1", rpm=0, duty_ratio=0.98, stopped=True)
+    node.status = head_status(fans=(jammed, Fan(name="fan2", rpm=None, duty_ratio=0.3)))
+    assert {name: value for name, value in node.scrape().items() if "_fan_" in name} == {
+        "placerd_fan_speed_rpm{fan=fan1}": 0,
+        "placerd_fan_duty_ratio{fan=fan1}": 0.98,
+        "placerd_fan_duty_ratio{fan=fan2}": 0.3,
+        "placerd_fan_stopped{fan=fan1}": 1,
+        "placerd_fan_stopped{fan=fan2}": 0,
+    }
 
 
 def test_a_departed_peer_leaves_no_series(node):
