@@ -13,10 +13,15 @@ from placerd.pipeline.tasks import BUILT_IN_TASKS, Picture, TaskError, check_lab
 
 
 class ResultReader:
-    """Raises a `PlacerdError` when it is made if the model can give no results at all."""
+    """Raises a `PlacerdError` when it is made if the model can give no results at all.
 
-    def __init__(self, client: Client) -> None:
-        description = self._description = msgspec.convert(client.describe(), Description)
+    `limits` take the place of the model's own `top_k`, `min_score` or `max_overlap`.
+    """
+
+    def __init__(self, client: Client, **limits: float) -> None:
+        description = msgspec.convert(client.describe(), Description)
+        settings = msgspec.structs.replace(description.settings, **limits)
+        description = self.description = msgspec.structs.replace(description, settings=settings)
         if description.picture_size is None:
             takes = ", ".join(str(list(tensor.shape or ())) for tensor in description.inputs)
             raise TaskError(
@@ -37,7 +42,7 @@ class ResultReader:
 
     def read(self, outputs: Tensors, *, name: str | None, size: Size) -> Any:
         """The result for a picture of that name and upright size, or a `PlacerdError`."""
-        preprocessing = self._description.preprocessing
+        preprocessing = self.description.preprocessing
         picture = Picture(
             name=name,
             size=size,
@@ -45,14 +50,14 @@ class ResultReader:
             resize=preprocessing.resize,
             crop_margin=preprocessing.crop_margin,
             centred=preprocessing.centred,
-            labels=self._description.labels,
-            output_format=self._description.output_format,
+            labels=self.description.labels,
+            output_format=self.description.output_format,
         )
         return self._task(outputs, picture)
 
     def _check_shapes(self) -> None:
         """Reads a blank answer, which fails only for what would fail every picture."""
-        description = self._description
+        description = self.description
         if description.task == "yolo" and (class_count := description.output_format.class_count):
             check_labels(description.labels, class_count)
         if all(map(_has_known_size, description.outputs)):

@@ -63,6 +63,13 @@ class SourceActivity:
             self._answered_s = self._answered_s if self.pending else now_s
             self.pending += 1
 
+    def note_still(self) -> None:
+        self._reader = None
+
+    def note_camera_hang(self) -> None:
+        problem = _problem("Reading the camera hangs.", "Check its power and its connection.")
+        self._hang = self._hang or SourceDeath(problem, None, "", certain=False)
+
     def note_result(self, now_s: float) -> None:
         self._task, self._answered_s = None, now_s
         self.pending -= 1

@@ -20,6 +20,7 @@ from placerd.daemon.mqtt.protocol import Topics
 from placerd.daemon.mqtt.result_queue import ResultQueue
 from placerd.pipeline.protocol.source_messages import (
     CameraSettings,
+    SourceAlive,
     SourceDropped,
     SourceEvent,
     SourceFailed,
@@ -164,6 +165,8 @@ class SourceHandle:
             case SourceResult():
                 self._publish(event, activity.task_mark, now_s)
                 activity.note_result(self._listened_s)
+            case SourceAlive(camera_hangs=True):
+                activity.note_camera_hang()
             case SourceDropped():
                 self._count("dropped", event.frames)
             case SourceFailed():

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from placerd.core.names import DEFAULT_NAME
+
 RESULT_VERSION = 1
 
 
@@ -24,9 +26,17 @@ class SourceSettings(Struct, frozen=True, kw_only=True):
 
     uri: str
     socket_path: str
+    name: str = DEFAULT_NAME
+    model: str = DEFAULT_NAME
+    preview_socket: str | None = None
     max_fps: float | None = None
     loop: bool = False
     watch: bool = False
+    motion: bool = False
+    motion_hold_s: float = 30.0
+    count: tuple[str, ...] = ()
+    limits: dict[str, Any] = {}
+    """Keys on which findings to report, such as `min_score`, that differ from the model's."""
     camera: CameraSettings = field(default_factory=CameraSettings)
 
     @property
@@ -42,6 +52,8 @@ class SourceResult(Struct, frozen=True, kw_only=True, tag="result"):
     """One frame's outcome. Its fields, as JSON, are the payload of the `result` topic."""
 
     version: int = RESULT_VERSION
+    source: str = DEFAULT_NAME
+    model: str = DEFAULT_NAME
     frame: int
     """Counts from 0, and skips the frames that were dropped."""
     name: str | None = None
@@ -59,6 +71,23 @@ class SourceDropped(Struct, frozen=True, tag=True):
     """Frames of a live source that the pipeline was too slow for, since the last such event."""
 
     frames: int
+
+
+class SourceStill(Struct, frozen=True, tag=True):
+    """A frame was skipped, because nothing in it had moved."""
+
+    mark: bytes = b""
+    """Empty unless a new process may go on from here."""
+
+
+class SourceScene(Struct, frozen=True, tag=True):
+    """What is in view. It is sent whenever it changes."""
+
+    motion: bool | None = None
+    """None without `motion`."""
+    counts: dict[str, int] = {}
+    count_fault: str | None = None
+    """Why some of the labels in `count` cannot be counted."""
 
 
 class SourceFailed(Struct, frozen=True, tag=True):
@@ -97,12 +126,16 @@ class SourceFinished(Struct, frozen=True, tag=True):
 
 
 class SourceAlive(Struct, frozen=True, tag=True):
-    """Sent every few seconds, whatever else the source does."""
+    """Sent every second, whatever else the source does."""
+
+    camera_hangs: bool = False
 
 
 SourceEvent = (
     SourceResult
     | SourceDropped
+    | SourceStill
+    | SourceScene
     | SourceFailed
     | SourceStep
     | SourceForgot

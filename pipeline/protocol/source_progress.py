@@ -12,7 +12,7 @@ class SourceProgress(Struct, kw_only=True):
 
     next_frame: int = 0
     mark: bytes = b""
-    """Of the last frame that had its result."""
+    """Of the last frame that had its result, or was skipped as still."""
     watched: bytearray = field(default_factory=bytearray)
     """The marks, end to end, of a watched folder's files that have had their results."""
     finished: bool = False
@@ -22,7 +22,11 @@ class SourceProgress(Struct, kw_only=True):
     """What must be passed over, by its mark, with the error that it gets."""
 
     def note_result(self, frame: int, mark: bytes, *, watched: bool) -> None:
-        self.next_frame, self.mark = frame + 1, mark
+        self.next_frame = frame + 1
+        self.note_done(mark, watched=watched)
+
+    def note_done(self, mark: bytes, *, watched: bool) -> None:
+        self.mark = mark
         # A loop tries the frame again next time, since the cause may have passed.
         self.deadly.pop(mark, None)
         if watched:

@@ -7,32 +7,67 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.protocol.source_messages import SourceSettings, is_camera
-from placerd.pipeline.source.frames import SourceError, SourceFrame, thinned
+from placerd.pipeline.source.frames import SourceError, SourceFrame, paced, thinned
 from placerd.support.uris import ADDRESS_FIX, read_address, shown
 
+if TYPE_CHECKING:
+    from placerd.pipeline.source.connection import CameraConnection
+
 DEFAULT_SNAPSHOT_FPS = 2.0
+# A stream that floods is read no faster than this, or than twice its `max_fps`, so that decoding
+# it leaves time for the other sources. It may catch up on a stall of some seconds at full speed.
+MAX_READ_FPS = 120.0
+CATCH_UP_S = 3.0
+# FFmpeg's timeouts do not reach a read that blocks in a driver, in a decoder or in a name's lookup.
+HANG_AFTER_DEADLINE_S = 3.0
 
 
-def camera_frames(settings: SourceSettings, model_size: Size) -> Iterator[SourceFrame]:
-    """No more than `max_fps` a second, until the camera fails. That raises SourceError."""
-    url = _url(settings.uri)
-    try:
-        from placerd.pipeline.source.connection import CameraConnection
-    except ModuleNotFoundError as error:
-        raise SourceError(
-            f"{shown(url)} needs PyAV. In placerd's source folder, run: pip install '.[video]'"
-        ) from error
-    while True:
-        next_snapshot_s = time.monotonic() + 1 / (settings.max_fps or DEFAULT_SNAPSHOT_FPS)
-        connection = CameraConnection(url, settings.camera)
-        yield from thinned(connection.frames(model_size), settings.max_fps)
-        if not (url.startswith("http") and connection.frame_count == 1):
-            raise SourceError(f"{shown(url)} ended")
-        time.sleep(max(0, next_snapshot_s - time.monotonic()))
+class Camera:
+    def __init__(self, settings: SourceSettings) -> None:
+        self._settings = settings
+        self._connection: CameraConnection | None = None
+        self._way = 0
+
+    @property
+    def hangs(self) -> bool:
+        """Whether a read has outlived its timeout. Only ending the process frees the camera."""
+        connection, now_s = self._connection, time.monotonic()
+        return connection is not None and now_s > connection.deadline_s + HANG_AFTER_DEADLINE_S
+
+    def frames(self) -> Iterator[SourceFrame]:
+        """No more than `max_fps` a second, until the camera fails. That raises SourceError."""
+        url, max_fps = _url(self._settings.uri), self._settings.max_fps
+        try:
+            import placerd.pipeline.source.connection as av_camera
+        except ModuleNotFoundError as error:
+            raise SourceError(
+                f"{shown(url)} needs PyAV. In placerd's source folder, run: pip install '.[video]'"
+            ) from error
+        ways = av_camera.ways_to_open(url)
+        read_fps = max(MAX_READ_FPS, 2 * (max_fps or 0))
+        while True:
+            next_snapshot_s = time.monotonic() + 1 / (max_fps or DEFAULT_SNAPSHOT_FPS)
+            way, self._way = self._way, 0
+            connection = av_camera.CameraConnection(url, ways[way], self._settings.camera)
+            self._connection = connection
+            try:
+                yield from thinned(
+                    paced(connection.frames(), read_fps, burst_s=CATCH_UP_S), max_fps
+                )
+            except av_camera.NoPictureError:
+                self._way = (way + 1) % len(ways)
+                # After a long wait, the status must first say that the camera is down.
+                if connection.timed_out or not self._way:
+                    raise
+                continue
+            if not (url.startswith("http") and connection.frame_count == 1):
+                raise SourceError(f"{shown(url)} ended")
+            self._way = way
+            time.sleep(max(0, next_snapshot_s - time.monotonic()))
 
 
 def _url(uri: str) -> str:

@@ -7,16 +7,23 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, Self, TypeVar
+
+import numpy as np
+from PIL import Image
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.model.errors import InputError
-from placerd.pipeline.model.picture_files import upright_size
+from placerd.pipeline.model.picture_files import open_picture, upright_size
+from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.protocol.codecs import Array
+from placerd.pipeline.protocol.description import Preprocessing
 
 T = TypeVar("T")
 
 MAX_PICTURE_BYTES = 64 << 20
+# Larger pictures are decoded only by the worker, which keeps a budget for their memory.
+MAX_DECODED_PIXELS = 16_000_000
 
 
 class SourceError(PlacerdError):
@@ -31,6 +38,16 @@ class NotReadyError(Exception):
     """A frame cannot be loaded yet, and will be offered again."""
 
 
+class FramePicture(Protocol):
+    """What a frame shows. Nothing is converted until one of these is asked for."""
+
+    def for_model(self, input_size: Size, preprocessing: Preprocessing) -> "Content":
+        """What to send to a model."""
+
+    def grey(self, size: Size) -> Array | None:
+        """Its brightness, averaged down to that size. None if that cannot be had cheaply."""
+
+
 @dataclass(frozen=True)
 class Content:
     pixels: bytes | Array
@@ -38,10 +55,24 @@ class Content:
     size: tuple[int, int]
     """Width and height of the upright original; `pixels` may have been scaled down."""
 
+    def for_model(self, input_size: Size, preprocessing: Preprocessing) -> Self:
+        return self
+
+    def grey(self, size: Size) -> Array | None:
+        if self.size[0] * self.size[1] > MAX_DECODED_PIXELS:
+            return None
+        pixels = self.pixels
+        array = np.frombuffer(pixels, np.uint8) if isinstance(pixels, bytes) else pixels
+        try:
+            picture = open_picture(array, at_least=size, margin_ratio=0.5)
+        except InputError:
+            return None
+        return np.asarray(picture.convert("L").resize(size, Image.Resampling.BOX))
+
 
 @dataclass(frozen=True)
 class SourceFrame:
-    load: Callable[[], Content]
+    load: Callable[[], FramePicture]
     """Put off until the frame is wanted, since a live source may drop most of them."""
     time: float
     name: str | None = None
@@ -58,15 +89,18 @@ def file_content(file: bytes) -> Content:
         raise SourceError(str(error)) from error
 
 
-def paced(frames: Iterable[SourceFrame], max_fps: float | None) -> Iterator[SourceFrame]:
-    """Every frame, waiting as long as needed. A stall is not made up for with a burst."""
-    due_s = time.monotonic()
+def paced(
+    frames: Iterable[SourceFrame], max_fps: float | None, *, burst_s: float = 0.0
+) -> Iterator[SourceFrame]:
+    """Every frame, waiting as long as needed. At most `burst_s` of a stall is made up for."""
+    due_s = time.monotonic() - burst_s
     for frame in frames:
         yield frame
         if max_fps:
             now_s = time.monotonic()
-            due_s = max(due_s + 1 / max_fps, now_s)
-            time.sleep(due_s - now_s)
+            due_s = max(due_s + 1 / max_fps, now_s - burst_s)
+            if due_s > now_s:
+                time.sleep(due_s - now_s)
 
 
 def thinned(

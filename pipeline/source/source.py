@@ -20,10 +20,10 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
+from placerd.core.names import DEFAULT_NAME
 from placerd.pipeline.client import Client
 from placerd.pipeline.client_errors import FrameError
 from placerd.pipeline.model.picture_formats import ANIMATION_SUFFIXES
-from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.protocol.codecs import Array, Tensors
 from placerd.pipeline.protocol.source_messages import (
     SourceAlive,
@@ -35,11 +35,12 @@ from placerd.pipeline.protocol.source_messages import (
     SourceResult,
     SourceSettings,
     SourceStep,
+    SourceStill,
     StepKind,
 )
 from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.pipeline.results import ResultReader
-from placerd.pipeline.source.camera import camera_frames
+from placerd.pipeline.source.camera import Camera
 from placerd.pipeline.source.folder import is_picture_file, picture_frames
 from placerd.pipeline.source.frames import (
     Content,
@@ -49,6 +50,8 @@ from placerd.pipeline.source.frames import (
     newest,
     paced,
 )
+from placerd.pipeline.source.preview import Preview
+from placerd.pipeline.source.scene import Moment, Scene
 from placerd.pipeline.source.video_resume import DamagedVideoError, resumed_video
 from placerd.pipeline.source.watch import Watch
 from placerd.support.backoff import delays_s
@@ -59,7 +62,7 @@ from placerd.support.uris import shown
 log = logging.getLogger(__name__)
 
 RETRY_DELAYS_S = (0.5, 30.0)
-ALIVE_PERIOD_S = 2.0
+ALIVE_PERIOD_S = 1.0
 # After a crash, this many frames go one at a time, so that another crash shows whose fault it is.
 FRAMES_ALONE = 32
 
@@ -68,8 +71,9 @@ class _Pending(NamedTuple):
     """A frame that is with the model, and what its result will need."""
 
     blank: SourceResult
-    size: Size
+    content: Content
     mark: bytes
+    moment: Moment
 
 
 class Source:
@@ -90,6 +94,14 @@ class Source:
         self._numbers = itertools.count(progress.next_frame)
         self._pending: collections.deque[_Pending] = collections.deque()
         self._alone = False
+        self._camera = Camera(settings)
+        self._scene = Scene(settings, send)
+        self._preview = Preview(settings.preview_socket)
+
+    def tick(self, _now_s: float) -> None:
+        """For a timer's thread."""
+        self._send(SourceAlive(self._camera.hangs))
+        self._scene.tick()
 
     def run(self) -> None:
         """Until a file or folder is finished. After trouble, go on from there, with back-off."""
@@ -117,11 +129,13 @@ class Source:
         if not self._settings.is_live:
             self._numbers = itertools.count(self._progress.next_frame)
         self._announce("start")
+        model = None if self._settings.model == DEFAULT_NAME else self._settings.model
         # No timeout: while the worker is away a folder should wait, and a live source drops.
-        with Client(self._settings.socket_path, timeout_s=None) as client:
-            reader = ResultReader(client)
+        with Client(self._settings.socket_path, timeout_s=None, model=model) as client:
+            reader = ResultReader(client, **self._settings.limits)
+            self._scene.begin(reader.description)
             self._announce("open")
-            pictures = self._loaded(self._frames(reader.input_size))
+            pictures = self._loaded(self._frames(), reader)
             self._alone = self._progress.crashed and not self._settings.is_live
             for picture in itertools.islice(pictures, FRAMES_ALONE if self._alone else 0):
                 self._report(client.stream([picture], return_errors=True), reader)
@@ -131,49 +145,72 @@ class Source:
     def _announce(self, kind: StepKind, mark: bytes = b"") -> None:
         self._send(SourceStep(kind, mark, self._alone))
 
-    def _loaded(self, frames: Iterable[SourceFrame]) -> Iterator[bytes | Array]:
-        """Each frame's pixels, after noting it as pending."""
+    def _loaded(
+        self, frames: Iterable[SourceFrame], reader: ResultReader
+    ) -> Iterator[bytes | Array]:
+        """The pixels of each frame that the model should see, after noting it as pending."""
         for frame in frames:
             self._announce("read", frame.mark)
+            moment = self._scene.advance(frame.position_s)
             # An empty picture takes a bad frame's turn, so that its error is published in order.
             content, error = Content(b"", (0, 0)), self._progress.deadly.get(frame.mark)
             try:
-                content = content if error else frame.load()
+                if not error:
+                    picture = frame.load()
+                    if not self._scene.is_worth_a_look(picture, moment):
+                        self._skip(frame)
+                        continue
+                    content = picture.for_model(reader.input_size, reader.description.preprocessing)
             except SourceError as failure:
                 error = str(failure)
             except NotReadyError:
                 self._announce("open")
                 continue
             blank = SourceResult(
+                source=self._settings.name,
+                model=self._settings.model,
                 frame=next(self._numbers),
                 name=frame.name,
                 time=frame.time,
                 position_s=frame.position_s,
                 error=error,
             )
-            self._pending.append(_Pending(blank, content.size, frame.mark))
+            self._pending.append(_Pending(blank, content, frame.mark, moment))
             self._announce("model")
             yield content.pixels
 
+    def _skip(self, frame: SourceFrame) -> None:
+        watched = self._settings.is_watched
+        with self._progress_lock:
+            # To go on from here would lose the earlier frames that are still with the model.
+            mark = frame.mark if watched or not self._pending else b""
+            if mark:
+                self._progress.note_done(mark, watched=watched)
+        self._send(SourceStill(mark))
+
     def _report(self, answers: Iterable[Tensors | FrameError], reader: ResultReader) -> None:
         for answer in answers:
-            blank, size, mark = self._pending[0]
+            blank, content, mark, moment = self._pending[0]
             self._announce("task", mark)
-            self._send(_completed(blank, answer, size, reader))
+            outcome = _completed(blank, answer, content, reader)
+            self._send(outcome)
             with self._progress_lock:
                 self._progress.note_result(blank.frame, mark, watched=self._settings.is_watched)
                 self._pending.popleft()
+            if outcome.error is None:
+                self._scene.note_result(outcome.result, moment, reader.description)
+            self._preview.show(content, outcome)
 
-    def _frames(self, model_size: Size) -> Iterator[SourceFrame]:
+    def _frames(self) -> Iterator[SourceFrame]:
         if self._settings.is_live:
-            return newest(camera_frames(self._settings, model_size), self._drop)
-        return paced(self._stored(model_size), self._settings.max_fps)
+            return newest(self._camera.frames(), self._drop)
+        return paced(self._stored(), self._settings.max_fps)
 
     def _drop(self) -> None:
         next(self._numbers)
         self._send(SourceDropped(1))
 
-    def _stored(self, model_size: Size) -> Iterator[SourceFrame]:
+    def _stored(self) -> Iterator[SourceFrame]:
         settings, path = self._settings, Path(self._uri)
         if not os.path.exists(path):  # noqa: PTH110 (it never raises)
             raise SourceError(
@@ -193,7 +230,6 @@ class Source:
             else:
                 yield from resumed_video(
                     self._uri,
-                    model_size,
                     after=after,
                     deadly=self._progress.deadly,
                     on_packet=functools.partial(self._announce, "read"),
@@ -213,14 +249,14 @@ class Source:
 
 
 def _completed(
-    blank: SourceResult, answer: Tensors | FrameError, size: Size, reader: ResultReader
+    blank: SourceResult, answer: Tensors | FrameError, content: Content, reader: ResultReader
 ) -> SourceResult:
     if blank.error:
         return blank
     if isinstance(answer, FrameError):
         return replace(blank, error=str(answer))
     try:
-        return replace(blank, result=reader.read(answer, name=blank.name, size=size))
+        return replace(blank, result=reader.read(answer, name=blank.name, size=content.size))
     except PlacerdError as error:
         return replace(blank, error=str(error))
 
@@ -228,9 +264,10 @@ def _completed(
 def main() -> None:
     channel = connect_to_parent()
     settings, progress = channel.receive(SourceSettings), channel.receive(SourceProgress)
-    Periodic("alive", ALIVE_PERIOD_S, lambda _now_s: channel.send(SourceAlive())).start()
-    Source(settings, progress, channel.send).run()
-    log.info("the source has finished")
+    source = Source(settings, progress, channel.send)
+    Periodic("alive", ALIVE_PERIOD_S, source.tick).start()
+    source.run()
+    log.info("the source has finished: %s", settings.name)
     # A child that exits is taken to have crashed.
     signal.pause()
 

@@ -6,30 +6,27 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import av
-import numpy as np
 from av.container import InputContainer
 
-from placerd.pipeline.model.picture_geometry import CROP_RATIO, Size
-from placerd.pipeline.source.frames import Content, SourceError, SourceFrame, file_content
+from placerd.pipeline.source.frames import SourceError, SourceFrame, file_content
+from placerd.pipeline.source.video_scaling import AV_VERSION, Scaler, VideoPicture
 from placerd.support.uris import shown
 
 _JPEG_START = b"\xff\xd8\xff"
 # Before version 19, PyAV refuses a file whose title is not UTF-8, unless told otherwise.
 # From 19 on it reads any metadata, and no longer takes this argument.
-_ANY_METADATA: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
-)
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if AV_VERSION < 19 else {}
 
 
 def video_frames(
-    uri: str, model_size: Size, *, may_decode: Callable[[], bool] = lambda: True
+    uri: str, *, may_decode: Callable[[], bool] = lambda: True
 ) -> Iterator[SourceFrame]:
     """To the end of a file. Damaged packets are skipped, as are those that `may_decode` denies."""
-    count = 0
+    count, scaler = 0, Scaler()
     try:
         with open_video(uri) as container:
             for packet in container.demux(video_stream(container, uri)):
-                for frame in frames_in(packet, model_size) if may_decode() else ():
+                for frame in frames_in(packet, scaler) if may_decode() else ():
                     count += 1
                     yield frame
     except av.FFmpegError as error:
@@ -62,7 +59,7 @@ def video_stream(container: InputContainer, uri: str) -> av.VideoStream:
     return container.streams.video[0]
 
 
-def frames_in(packet: "av.Packet[Any]", model_size: Size) -> Iterator[SourceFrame]:
+def frames_in(packet: "av.Packet[Any]", scaler: Scaler) -> Iterator[SourceFrame]:
     """The frames that one packet of video completes."""
     if packet.size and packet.stream.codec_context.name == "mjpeg":
         # Already a JPEG, the smallest form in which it could travel. Headers may precede it.
@@ -78,16 +75,5 @@ def frames_in(packet: "av.Packet[Any]", model_size: Size) -> Iterator[SourceFram
         return
     for frame in frames:
         if isinstance(frame, av.VideoFrame):
-            yield SourceFrame(
-                functools.partial(_upright, frame, model_size), time.time(), None, frame.time
-            )
-
-
-def _upright(frame: av.VideoFrame, model_size: Size) -> Content:
-    """In RGB, and no larger than any way of resizing needs: 1080p would be 6 MB to send."""
-    turns = round(frame.rotation / 90)
-    size = (frame.height, frame.width) if turns % 2 else (frame.width, frame.height)
-    scale = min(1, max(model_size[0] / size[0], model_size[1] / size[1]) / CROP_RATIO)
-    width, height = round(scale * frame.width), round(scale * frame.height)
-    pixels = frame.reformat(width, height, "rgb24", interpolation="AREA").to_ndarray()
-    return Content(np.rot90(pixels, turns), size)
+            load_frame = functools.partial(VideoPicture, frame, scaler)
+            yield SourceFrame(load_frame, time.time(), None, frame.time)

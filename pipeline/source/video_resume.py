@@ -6,7 +6,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.source.frames import Content, SourceError, SourceFrame
 from placerd.support.uris import shown
 
@@ -17,7 +16,6 @@ class DamagedVideoError(SourceError):
 
 def resumed_video(
     uri: str,
-    model_size: Size,
     *,
     after: bytes,
     deadly: Mapping[bytes, str],
@@ -30,7 +28,7 @@ def resumed_video(
     """
     done, count = int(after) if after.isdigit() else 0, 0
     try:
-        for count, frame in enumerate(_frames(uri, model_size, deadly, on_packet), 1):
+        for count, frame in enumerate(_frames(uri, deadly, on_packet), 1):
             if count > done:
                 yield dataclasses.replace(frame, mark=b"%d" % count)
     except SourceError as error:
@@ -40,7 +38,7 @@ def resumed_video(
 
 
 def _frames(
-    uri: str, model_size: Size, deadly: Mapping[bytes, str], on_packet: Callable[[bytes], None]
+    uri: str, deadly: Mapping[bytes, str], on_packet: Callable[[bytes], None]
 ) -> Iterator[SourceFrame]:
     try:
         from placerd.pipeline.source.video import video_frames
@@ -58,7 +56,7 @@ def _frames(
             passed.append(SourceFrame(functools.partial(_fail, error), time.time()))
         return not error
 
-    for frame in video_frames(uri, model_size, may_decode=may_decode):
+    for frame in video_frames(uri, may_decode=may_decode):
         yield from passed
         passed.clear()
         yield frame

@@ -4,11 +4,10 @@ import numpy as np
 
 from placerd.pipeline.model.errors import InputError
 from placerd.pipeline.model.picture_files import open_picture, upright_size
+from placerd.pipeline.source.frames import MAX_DECODED_PIXELS
 
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", 0xDA, b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG", b"\0\0\0\0IEND\xaeB`\x82"
-# Larger pictures are decoded only by the worker, which keeps a budget for their memory.
-MAX_DECODED_PIXELS = 16_000_000
 
 
 def has_end_marker(file: bytes) -> bool:

@@ -152,7 +152,7 @@ def test_a_slow_broker_holds_files_up_but_no_heartbeat_or_command(head):
             time.sleep(1)
         published = results(listener, count)
         assert [each["frame"] for each in published] == list(range(len(published)))
-        assert status["frames"]["completed"] < len(published) + 50
+        assert status["frames"]["delivered"] < len(published) + 50
 
 
 def test_huge_results_on_a_slow_link_do_not_fill_a_small_node(head):

@@ -12,8 +12,8 @@ from PIL import Image
 from tests.service.debian import REPOSITORY
 from tests.service.pi import blank_pi, copy_source, status
 from tests.support import resnet
+from tests.support.cameras import RtspCamera
 from tests.support.models import tiny_cnn
-from tests.support.sources import RtspCamera
 from tests.support.system import require_program
 from tests.support.waiting import wait_for
 

@@ -72,8 +72,9 @@ def _md5(text):
 class HttpCamera(Camera):
     """Answers each request with the pieces that `body()` gives, `gap_s` apart."""
 
-    def __init__(self, content_type, body, *, gap_s=0, **options):
+    def __init__(self, content_type, body, *, gap_s=0, chunked=False, **options):
         super().__init__(_HttpHandler, **options)
+        self.chunked = chunked
         self.content_type, self.body, self.gap_s = content_type, body, gap_s
         self.requests = 0
 
@@ -90,10 +91,12 @@ class _HttpHandler(http.server.BaseHTTPRequestHandler):
         camera.requests += 1
         self.send_response_only(200)
         self.send_header("Content-Type", camera.content_type)
+        if camera.chunked:
+            self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         camera.closed.wait(camera.start_s)
-        for piece in camera.body():
-            self.wfile.write(piece)
+        for piece in itertools.chain(camera.body(), [b""]):
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(piece), piece) if camera.chunked else piece)
             if camera.closed.wait(camera.gap_s):
                 return
 
@@ -134,7 +137,7 @@ def _pieces(transport_stream):
 class RtspCamera(Camera):
     """Serves H.264 of one colour, or the MPEG-TS in `video`, in RTP (RFC 2326).
 
-    Asked for TCP, one that has only UDP answers with `tcp_refusal`: 461, or 200 and UDP anyway.
+    Asked for TCP, one that has only UDP answers with `tcp_refusal`: an error, or 200 and UDP.
     """
 
     def __init__(self, colour=None, *, video=None, tcp_refusal=None, **options):

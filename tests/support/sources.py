@@ -1,12 +1,6 @@
-"""A real source process that feeds a real worker, and a small RTSP camera to read from."""
+"""A real source process that feeds a real worker, and files for it to read."""
 
 import contextlib
-import io
-import itertools
-import socket
-import struct
-import threading
-import time
 
 import av
 import numpy as np
@@ -81,64 +75,6 @@ def write_video(file, colours, *, codec="libx264", size=(96, 64), rotation=0, **
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
     return file
-
-
-class RtspCamera:
-    """Serves H.264 of one colour, as MPEG-TS in RTP inside the RTSP connection (RFC 2326)."""
-
-    def __init__(self, colour=None, *, video=None):
-        """`video`, in MPEG-TS, takes the place of the colour."""
-        self._video = video or write_video(io.BytesIO(), [colour] * 500, format="mpegts").getvalue()
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._connection = None
-        self.port = self._listener.getsockname()[1]
-        self._thread = threading.Thread(target=self._serve)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self.hang_up()
-        self._thread.join()
-        self._listener.close()
-
-    def hang_up(self):
-        with contextlib.suppress(OSError, AttributeError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-
-    def _serve(self):
-        with contextlib.suppress(OSError):
-            while True:
-                self._connection = self._listener.accept()[0]
-                with self._connection, contextlib.suppress(OSError, IndexError):
-                    self._answer_until_play()
-                    self._play()
-
-    def _answer_until_play(self):
-        method = None
-        with self._connection.makefile("r") as lines:
-            while method != "PLAY":
-                request = list(itertools.takewhile(bool, map(str.strip, lines)))
-                method = request[0].split()[0]
-                body = "v=0\r\ns=camera\r\nm=video 0 RTP/AVP 33\r\n" if method == "DESCRIBE" else ""
-                reply = [
-                    "RTSP/1.0 200 OK",
-                    *(line for line in request if line.startswith(("CSeq", "Transport"))),
-                    "Session: 1",
-                    f"Content-Length: {len(body)}",
-                    "",
-                    body,
-                ]
-                self._connection.sendall("\r\n".join(reply).encode())
-
-    def _play(self):
-        for number, start in enumerate(range(0, len(self._video), 7 * 188)):
-            packet = struct.pack("!BBHII", 0x80, 33, number, 3600 * number, 1)
-            packet += self._video[start : start + 7 * 188]
-            self._connection.sendall(struct.pack("!cBH", b"$", 0, len(packet)) + packet)
-            time.sleep(0.02)
 
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)

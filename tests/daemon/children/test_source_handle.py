@@ -25,12 +25,12 @@ from placerd.pipeline.source import folder, video
 read, video_frames = folder.Folder.read, video.video_frames
 folder.Folder.read = lambda self, name: os.abort() if b"deadly" in name else read(self, name)
 
-def crashing(uri, size, *, may_decode):
+def crashing(uri, *, may_decode):
     packets = itertools.count()
     def decode():
         is_deadly = next(packets) == 4 and "deadly" in os.path.basename(uri)
         return may_decode() and (os.abort() if is_deadly else True)
-    return video_frames(uri, size, may_decode=decode)
+    return video_frames(uri, may_decode=decode)
 
 video.video_frames = crashing
 
@@ -151,3 +151,12 @@ def test_a_camera_that_refuses_is_a_problem_with_a_fix(rig):
     assert (problem.code, handle.up) == ("source", False)
     assert "refused" in problem.message
     assert problem.fix
+
+
+@pytest.mark.slow
+def test_a_camera_whose_read_blocks_past_every_timeout_is_a_problem_and_is_let_go(rig, tmp_path):
+    os.mkfifo(tmp_path / "camera")
+    with rig.source(f"cache:file://{tmp_path}/camera", first_frame_timeout_s=0.1) as handle:
+        pid = wait_for(lambda: handle.child.pid)
+        wait_for(lambda: "camera hangs" in str(handle.problems))
+        assert handle.child.pid != pid

@@ -9,35 +9,38 @@ import numpy as np
 import pytest
 
 from placerd.pipeline.model.picture_files import open_picture
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.source_messages import CameraSettings, SourceSettings
 from placerd.pipeline.source import camera as camera_module
 from placerd.pipeline.source import connection, video
-from placerd.pipeline.source.camera import camera_frames
+from placerd.pipeline.source.camera import Camera
 from placerd.pipeline.source.frames import SourceError
 from tests.support.cameras import (
     HttpCamera,
     RtspCamera,
     camera_whose_video_stops,
     motion_jpeg_camera,
+    picture,
     snapshot_camera,
 )
 from tests.support.sources import write_video
 from tests.support.system import free_port
 
 GREEN = (0, 200, 0)
+MULTIPART = "multipart/x-mixed-replace;boundary=edge"
 
 
 def frames_of(uri, max_fps=None, **camera):
     settings = SourceSettings(
         uri=uri, socket_path="", max_fps=max_fps, camera=CameraSettings(**camera)
     )
-    return camera_frames(settings, (32, 32))
+    return Camera(settings).frames()
 
 
 def assert_green(uri, count=3, **settings):
     with contextlib.closing(frames_of(uri, **settings)) as frames:
         for _ in range(count):
-            content = next(frames).load()
+            content = next(frames).load().for_model((32, 32), Preprocessing())
             pixels = content.pixels
             array = np.frombuffer(pixels, np.uint8) if isinstance(pixels, bytes) else pixels
             assert content.size == (96, 64)
@@ -72,6 +75,12 @@ def test_a_snapshot_needs_no_suffix(clock, kind):
         assert_green(f"HTTP://127.0.0.1:{camera.port}/cgi-bin/api.cgi?cmd=Snap")
 
 
+def test_a_snapshot_of_unstated_length_is_fetched_twice_only_the_first_time(clock):
+    with snapshot_camera(GREEN, chunked=True) as camera:
+        assert_green(f"http://127.0.0.1:{camera.port}/snap.jpg", 4)
+    assert camera.requests <= 5
+
+
 @pytest.mark.parametrize("digest", [False, True])
 @pytest.mark.parametrize(
     ("password", "typed"),
@@ -90,7 +99,7 @@ def test_an_rtsp_password_with_a_hash_works_and_tcp_is_preferred(digest):
     assert "TCP" in camera.transport
 
 
-@pytest.mark.parametrize("tcp_refusal", [461, 200])
+@pytest.mark.parametrize("tcp_refusal", [461, 200, 400, 501])
 def test_an_rtsp_camera_that_has_only_udp_is_read(tcp_refusal):
     with RtspCamera(GREEN, tcp_refusal=tcp_refusal) as camera:
         assert_green(f"rtsp://127.0.0.1:{camera.port}/live")
@@ -100,6 +109,38 @@ def test_an_rtsp_camera_that_has_only_udp_is_read(tcp_refusal):
 def test_motion_jpeg_starts_within_a_few_frames(boundary_first):
     with motion_jpeg_camera(GREEN, boundary_first=boundary_first, gap_s=0.3) as camera:
         assert_green(f"http://127.0.0.1:{camera.port}/stream", first_frame_timeout_s=5)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        b"--edge\r\nContent-Length: %(length)d\r\n\r\n%(jpeg)b\r\n",
+        b"--edge\r\nContent-Type: image/jpg\r\n\r\n%(jpeg)b\r\n",
+        b"--edge\r\nContent-Type: text/plain\r\n\r\nmotion\r\n--edge\r\n\r\n%(jpeg)b\r\n",
+    ],
+    ids=["no type", "misspelt type", "text between"],
+)
+def test_motion_jpeg_is_read_whatever_stands_between_its_pictures(part):
+    parts = itertools.repeat(part % {b"length": len(picture(GREEN)), b"jpeg": picture(GREEN)})
+    with HttpCamera(MULTIPART, lambda: parts, gap_s=0.002, chunked=True) as camera:
+        assert_green(f"http://127.0.0.1:{camera.port}/stream")
+
+
+def test_a_camera_that_stayed_silent_is_opened_in_another_way_next_time():
+    parts = itertools.repeat(b"--edge\nContent-Type: image/jpeg\n\n%b\n" % picture(GREEN))
+    with HttpCamera(MULTIPART, lambda: parts, gap_s=0.01) as server:
+        uri, patience = f"http://127.0.0.1:{server.port}", CameraSettings(first_frame_timeout_s=1)
+        camera = Camera(SourceSettings(uri=uri, socket_path="", camera=patience))
+        with pytest.raises(SourceError, match="no picture in 1 s"):
+            next(camera.frames())
+        assert next(camera.frames()).load().size == (96, 64)
+
+
+def test_a_flood_is_read_no_faster_than_a_camera_could_be(clock, monkeypatch):
+    monkeypatch.setattr("placerd.pipeline.source.frames.time", clock)
+    with motion_jpeg_camera(GREEN, gap_s=0) as camera:
+        assert len(list(itertools.islice(frames_of(f"http://127.0.0.1:{camera.port}"), 600))) == 600
+    assert clock.now_s == pytest.approx(600 / 120 - camera_module.CATCH_UP_S, abs=0.02)
 
 
 @pytest.mark.parametrize(("scheme", "make"), [("rtsp", RtspCamera), ("http", motion_jpeg_camera)])

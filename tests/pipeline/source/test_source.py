@@ -23,11 +23,11 @@ from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.pipeline.source.frames import SourceError, newest, paced, thinned
 from placerd.pipeline.source.source import Source
 from placerd.pipeline.source.video import video_frames
+from tests.support.cameras import RtspCamera
 from tests.support.sources import (
     BLUE,
     GREEN,
     RED,
-    RtspCamera,
     colour_model,
     paint,
     source_on,
@@ -123,18 +123,9 @@ def test_a_video_file_gives_every_frame_with_its_position(worker, tmp_path, name
     assert [r.position_s for r in results] == pytest.approx(np.arange(12) / 25)
 
 
-def test_video_frames_are_upright_and_no_larger_than_the_model_needs(tmp_path):
-    pixels = np.zeros((360, 640, 3), np.uint8)
-    pixels[:, :320] = 255
-    path = write_video(tmp_path / "phone.mp4", [pixels], size=(640, 360), rotation=-90)
-    (content,) = (frame.load() for frame in video_frames(str(path), (63, 63)))
-    assert (content.size, content.pixels.shape) == ((360, 640), (128, 72, 3))
-    assert content.pixels[:60].min() > 200 > 50 > content.pixels[68:].max()
-
-
 def test_motion_jpeg_travels_as_jpeg(tmp_path):
     path = write_video(tmp_path / "webcam.avi", [RED], codec="mjpeg")
-    (content,) = (frame.load() for frame in video_frames(str(path), (16, 16)))
+    (content,) = (frame.load() for frame in video_frames(str(path)))
     assert (content.pixels[:2], content.size) == (b"\xff\xd8", (96, 64))
 
 
