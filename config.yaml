@@ -45,9 +45,13 @@ models:                       # several, by name. What one leaves out comes from
 
 source:                       # feeds the model with no code; results go to the MQTT topic `result`
   uri: null                   # a folder of pictures, a video file, /dev/video0 or rtsp://...
+  model: null                 # a name from `models`; null is `default`, or the only one
   max_fps: null
   loop: false                 # start a folder or a video again at its end
   watch: false                # a folder: also read files that arrive later
+  motion: false               # skip frames in which nothing moved
+  motion_hold_s: 30           # the topic `motion` stays ON this long after the last movement
+  count: []                   # the labels whose counts are published, such as [person, car]
   max_task_s: 30              # the task is ended if it takes longer than this for one frame
   camera_format: null         # V4L2, such as mjpeg
   camera_size: null           # V4L2, such as 1280x720
@@ -63,6 +67,10 @@ source:                       # feeds the model with no code; results go to the 
   top_k: 5                    # classify: how many classes to report
   min_score: 0.25             # yolo: the weakest box to report
   max_overlap: 0.45           # yolo: of two boxes that overlap more, the weaker goes
+
+sources:                      # several, by name. Each takes the keys of `source` above `task`
+#  door: {uri: "rtsp://camera/stream", model: people, max_fps: 5, motion: true, count: [person]}
+#  feeder: {uri: /srv/drop, model: birds, watch: true}
 
 cluster:
   name: default

@@ -15,6 +15,7 @@ def check(config_path: Path | None, as_json: bool) -> None:
     from placerd.daemon.config.file import load_config, masked
     from placerd.daemon.config.models import models_of
     from placerd.daemon.config.secrets import read_key
+    from placerd.daemon.config.sources import sources_of
     from placerd.pipeline.tasks_labels import read_labels
     from placerd.support.uris import ADDRESS_FIX, is_address, read_address
 
@@ -26,9 +27,11 @@ def check(config_path: Path | None, as_json: bool) -> None:
                 read_labels(labels)
         except PlacerdError as error:
             raise ConfigError(f"{section}.labels: {error}") from None
-    if (uri := config.source.uri) and is_address(uri) and not read_address(uri):
-        # Not an error: the node starts all the same, and serves its clients and its peers.
-        click.echo(f"Warning: source.uri is a mistyped address. {ADDRESS_FIX}", err=True)
+    for name, source in sources_of(config).items():
+        if is_address(source.uri) and not read_address(source.uri):
+            # Not an error: the node starts all the same, and serves its clients and its peers.
+            key = f"sources.{name}.uri" if name in config.sources else "source.uri"
+            click.echo(f"Warning: {key} is a mistyped address. {ADDRESS_FIX}", err=True)
     if as_json:
         print_json(masked(config))
         return

@@ -74,6 +74,7 @@ class PipelineConfig(Section, frozen=True):
 
 class SourceConfig(Section, frozen=True):
     uri: str | None = None
+    model: str | None = None
     max_fps: Positive | None = None
     task: str | None = None
     loop: bool = False
@@ -89,6 +90,9 @@ class SourceConfig(Section, frozen=True):
     layout: OutputLayout = "auto"
     scores: ScoreKind = "auto"
     watch: bool = False
+    motion: bool = False
+    motion_hold_s: Annotated[float, Meta(ge=1, le=3600)] = 30.0
+    count: tuple[str, ...] = ()
     max_task_s: Positive = 30.0
     camera_format: str | None = None
     camera_size: str | None = None
@@ -140,6 +144,8 @@ class Config(Section, frozen=True):
     models: Entries = field(default_factory=dict)
     """As written. `models_of` completes them."""
     source: SourceConfig = field(default_factory=SourceConfig)
+    sources: Entries = field(default_factory=dict)
+    """As written. `sources_of` completes them."""
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     mqtt: MqttConfig = field(default_factory=MqttConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)

@@ -18,6 +18,7 @@ from placerd.daemon.config import rules
 from placerd.daemon.config import yaml as config_yaml
 from placerd.daemon.config.config import DEFAULT_CONFIG_PATH, Config, Entries
 from placerd.daemon.config.models import MODEL_KEYS, models_of
+from placerd.daemon.config.sources import SOURCE_KEYS
 from placerd.daemon.config.values import (
     DECIMAL_COMMA_FIX,
     BadValueError,
@@ -28,7 +29,7 @@ from placerd.daemon.config.values import (
 )
 from placerd.support.uris import HIDDEN, shown
 
-NAMED_SECTIONS = {"models": MODEL_KEYS}
+NAMED_SECTIONS = {"models": MODEL_KEYS, "sources": SOURCE_KEYS}
 """Sections of named entries. An entry's key is read like the `section.key` that it maps to."""
 MAX_ENTRIES = 64
 
@@ -95,8 +96,9 @@ def masked(config: Config) -> dict[str, Any]:
     models = {name: model.as_keys() for name, model in models_of(config).items()}
     complete = msgspec.structs.replace(config, models=models)
     document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(complete, enc_hook=str))
-    if config.source.uri:
-        document["source"]["uri"] = shown(config.source.uri, outline=True)
+    for source in (document["source"], *document["sources"].values()):
+        if source.get("uri"):
+            source["uri"] = shown(source["uri"], outline=True)
     return document
 
 
@@ -244,6 +246,8 @@ def _unknown(word: str, parent: str | None, known: Collection[str]) -> str:
         fix = "put a space after the colon"
     elif word == "model" and "file" in known:
         fix = "did you mean file?"
+    elif word in MODEL_KEYS and "uri" in known and parent != "source":
+        fix = "it is the same for all of a model's sources, so put it under its model in `models`"
     elif homes:
         fix = f"indent `{word.split('.')[-1]}:` under the section {' or '.join(homes)}"
     elif word in _SECTIONS or word in NAMED_SECTIONS:

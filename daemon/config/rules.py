@@ -12,6 +12,7 @@ from placerd.core.names import BUILT_IN_POLICIES, DEFAULT_NAME, EVERY_NODE, NAME
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.models import models_of
 from placerd.daemon.config.secrets import read_http_token, read_key, read_mqtt_password
+from placerd.daemon.config.sources import source_conflicts
 from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
 from placerd.support.addresses import is_host, is_loopback, parse_address
 from placerd.support.uris import is_address
@@ -52,10 +53,7 @@ def conflicts(config: Config) -> Iterator[Fault]:
     if (hardware.min_frequency_mhz or 0) > (hardware.max_frequency_mhz or float("inf")):
         yield "hardware.min_frequency_mhz", "is above hardware.max_frequency_mhz"
     yield from _model_conflicts(config)
-    if config.source.uri and not (config.pipeline.model or config.models):
-        yield "source.uri", "has no model to feed; set pipeline.model"
-    if config.source.watch and config.source.loop:
-        yield "source.watch", "reads each file once, so it does not go with source.loop"
+    yield from source_conflicts(config)
     yield from _serving_conflicts(config)
     if mqtt.password_file and not mqtt.username:
         yield "mqtt.password_file", "needs mqtt.username too"
