@@ -2,8 +2,7 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from typing import Literal, TypeVar
+from contextlib import ExitStack
 
 import msgspec
 
@@ -14,16 +13,12 @@ from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.cluster.advertising import reachable_address
 from placerd.daemon.cluster.cluster import Cluster
 from placerd.daemon.config.config import Config
+from placerd.daemon.config.models import models_of, run_settings
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.home_assistant import discovery_messages
 from placerd.daemon.mqtt.protocol import Stamper, Topics
-from placerd.daemon.planning.head import HeadPlanner
-from placerd.daemon.planning.policy_host import PolicySlot
-from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.support.addresses import Address, listen_locally, parse_address
-
-Number = TypeVar("Number", int, float)
 
 
 def open_board(config: Config, stack: ExitStack, *, dry_run: bool) -> Board:
@@ -94,37 +89,23 @@ def make_worker(
     report_period_s: float,
     wake: Callable[[], None],
 ) -> WorkerHandle | None:
-    pipeline, frames = config.pipeline, None
-    if pipeline.model:
+    models, frames = models_of(config).values(), None
+    if models:
         frames = stack.enter_context(listen_locally(config.node.frame_socket))
     elif link is None:
         return None
+    cache_mb = max(
+        (m.pipeline.model_cache_mb for m in models), default=config.pipeline.model_cache_mb
+    )
     settings = WorkerSettings(
+        **msgspec.structs.asdict(run_settings(config.pipeline)),
         node=config.node.id,
         state_dir=str(config.node.state_dir),
-        threads=_unless_auto(pipeline.threads),
-        parallel_frames=_unless_auto(pipeline.parallel_frames),
-        providers=pipeline.providers,
-        model_cache_bytes=pipeline.model_cache_mb << 20,
-        session_cache_bytes=pipeline.session_cache_mb << 20,
+        model_cache_bytes=cache_mb << 20,
         report_period_s=report_period_s,
         client_fd=frames.fileno() if frames else None,
-        model_path=str(pipeline.model) if pipeline.model else None,
-        input_shapes=pipeline.input_shapes,
-        task=msgspec.convert(msgspec.to_builtins(config.source, enc_hook=str), TaskSettings),
-        max_run_s=_unless_auto(pipeline.max_run_s),
         link_fd=link.fileno() if link else None,
         cluster_name=config.cluster.name,
         cluster_key=key,
     )
     return WorkerHandle(settings, wake=wake)
-
-
-def _unless_auto(value: Number | Literal["auto"]) -> Number | None:
-    return None if isinstance(value, str) else value
-
-
-def make_head(config: Config, stack: ExitStack) -> HeadPlanner | None:
-    if config.pipeline.model is None:
-        return None
-    return HeadPlanner(config.node.id, stack.enter_context(closing(PolicySlot(config))))

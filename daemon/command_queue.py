@@ -11,16 +11,17 @@ from pathlib import Path
 import msgspec
 
 from placerd.core.errors import PlacerdError
-from placerd.core.names import BUILT_IN_POLICIES
+from placerd.core.names import BUILT_IN_POLICIES, main_model, pick_model
 from placerd.core.observation import Observation
 from placerd.core.plan import Pin
 from placerd.core.validation import check_pin
 from placerd.daemon.commands import commands
 from placerd.daemon.commands.commands import Command, Reply, id_in, parse_command, refusal
-from placerd.daemon.commands.settings import Settings, pin_from
+from placerd.daemon.commands.settings import Settings, clocks_only, pin_from
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.file import changed_keys, load_config
 from placerd.daemon.config.reload import merge_reloadable
+from placerd.daemon.own_models import OwnModels
 from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.status.status import Status
 from placerd.support.logs import set_level
@@ -37,14 +38,17 @@ class CommandQueue:
     def __init__(
         self,
         settings: Settings,
-        head: HeadPlanner | None,
+        models: OwnModels,
         *,
         config_path: Path | None,
         status: Callable[[], Status],
         wake: Callable[[], None],
+        prepare: Callable[[Config], None] = lambda _config: None,
     ) -> None:
+        """`prepare` gets a reloaded config before it applies, and may refuse it by raising."""
+        self._prepare = prepare
         self._settings = settings
-        self._head = head
+        self._models = models
         self._config_path = config_path
         self._status = status
         self._wake = wake
@@ -119,64 +123,72 @@ class CommandQueue:
         settings = self._settings
         match command:
             case commands.Observe():
-                return self._observation()
+                return self._observation(command.model)
             case commands.Reload():
                 return self._reload()
             case commands.SaveCheckpoint():
-                return {"path": str(self._require_head().policy.save_checkpoint())}
+                return {
+                    "path": str(self._planner(main_model(settings.models)).policy.save_checkpoint())
+                }
             case commands.Pause() | commands.Resume():
                 settings.paused = isinstance(command, commands.Pause)
             case commands.SetPin():
-                self._check_pin(pin_from(command))
+                self._check_pin(pin_from(command), command.model)
                 settings.set_pin(command, now_s)
             case commands.Unpin():
-                settings.unpin()
+                settings.unpin(self._named(command.model))
             case commands.Set():
                 self._set(command)
         log.debug("ran %s", command)
         return {"paused": settings.paused, "overrides": settings.overrides}
 
-    def _require_head(self) -> HeadPlanner:
-        if self._head is None:
-            raise PlacerdError(f"{self._settings.config.node.id} has no model; ask the head")
-        return self._head
+    def _named(self, model: str | None) -> str | None:
+        """Raises unless `model` is None, or the name of a model."""
+        return None if model is None else pick_model(self._settings.models, model)
 
-    def _observation(self) -> Observation:
-        observation = self._require_head().observation
+    def _planner(self, model: str | None) -> HeadPlanner:
+        if not self._settings.models:
+            raise PlacerdError(f"{self._settings.config.node.id} has no model; ask the head")
+        return self._models.by_name[pick_model(self._settings.models, model)].planner
+
+    def _observation(self, model: str | None) -> Observation:
+        observation = self._planner(model).observation
         if observation is None:
             raise PlacerdError("the model is not loaded yet")
         return observation
 
-    def _check_pin(self, pin: Pin) -> None:
+    def _check_pin(self, pin: Pin, model: str | None) -> None:
         """Any node can pin its own frequency. The rest is part of a plan."""
+        if model is None and pin == clocks_only(pin):
+            model = main_model(self._settings.models)
         if pin != Pin(frequency_khz=pin.frequency_khz):
-            check_pin(pin, self._observation())
+            check_pin(pin, self._observation(model))
+        self._named(model)
 
     def _set(self, command: commands.Set) -> None:
-        changes = self._settings.checked_changes(command)
+        settings, model = self._settings, self._named(command.model)
+        changes = settings.checked_changes(command)
         if command.policy is not msgspec.UNSET:
             if command.policy not in BUILT_IN_POLICIES:
                 raise PlacerdError(f"policy must be one of {', '.join(BUILT_IN_POLICIES)}")
-            self._adopt_policy(command.policy, self._settings.config)
-        self._settings.change(changes)
+            names = settings.models if model is None else [model]
+            self._models.use_policies(dict.fromkeys(names, command.policy), settings.config)
+        settings.change(changes, model)
 
     def _reload(self) -> dict[str, list[str]]:
         running = self._settings.config
         try:
             new = load_config(self._config_path, check_files=True)
             merged = merge_reloadable(running, new)
-            self._adopt_policy(self._settings.overrides.get("policy", new.control.policy), merged)
+            self._prepare(merged)
+            self._models.configure(merged)
         except PlacerdError as error:
             log.error("keeping the old config: %s", error)
             raise
-        self._settings.config = merged
+        self._settings.adopt(merged)
         set_level(merged.node.log_level)
         applied, left = changed_keys(running, merged), changed_keys(merged, new)
         log.info("reloaded the config; changed: %s", ", ".join(applied) or "nothing")
         if left:
             log.warning("these keys need a restart: %s", ", ".join(left))
         return {"applied": applied, "needs_restart": left}
-
-    def _adopt_policy(self, name: str, config: Config) -> None:
-        if self._head:
-            self._head.policy.use(name, config.agent)

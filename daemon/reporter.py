@@ -1,12 +1,14 @@
 """Shows what a node is doing: in its status, on MQTT, to systemd and in the log."""
 
 import importlib.metadata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 
-from placerd.core.objectives import target_met
+from placerd.core.names import main_model
 from placerd.core.problem import Problem
+from placerd.daemon.model_states import model_state
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import Topics
 from placerd.daemon.node import Node
@@ -14,11 +16,23 @@ from placerd.daemon.status import parts
 from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.problem_log import ProblemLog
 from placerd.daemon.status.readiness import reasons_not_ready
-from placerd.daemon.status.status import ModelSummary, Role, SourceStatus, Status, Totals
+from placerd.daemon.status.status import (
+    ModelState,
+    ModelSummary,
+    Role,
+    SourceStatus,
+    Status,
+    Totals,
+)
 from placerd.support.periodic import Cadence
 
 # Every state lists every peer, so a large cluster publishes less often to spare the broker.
 PEERS_PER_STATE_S = 8
+
+_MAIN_FIELDS = (
+    *("policy", "objective", "target_fps", "max_latency_ms", "target_met"),
+    *("plan", "pending_plan", "runners_up"),
+)
 
 
 class Reporter:
@@ -45,7 +59,7 @@ class Reporter:
     def report(self, now_s: float) -> None:
         before = self.status
         status = self.status = self._status()
-        if status.target_met is False:
+        if any(model.target_met is False for model in status.models.values()):
             self._target_missed_s += now_s - self._reported_s
         self._reported_s = now_s
         self.totals = self._totals()
@@ -59,29 +73,25 @@ class Reporter:
 
     def _status(self) -> Status:
         node, settings = self._node, self._node.settings
-        goal, lease, worker = settings.goal, node.survey.lease, node.worker
-        met = target_met(goal, node.meter.recent)
+        lease, worker = node.survey.lease, node.worker
+        models = {name: model_state(model, settings) for name, model in node.models.by_name.items()}
         links = worker.report.links if worker else ()
         status = Status(
             **parts.board_fields(node.name, node.guard.state, lease.head if lease else None),
-            **parts.plan_fields(node.name, node.head),
+            **self._main_fields(models.get(main_model(models) or "")),
             cluster=settings.config.cluster.name,
             role=self._role(),
             software=self._software,
-            policy=node.head.policy.host.active if node.head else settings.policy,
-            objective=goal.objective,
-            target_fps=goal.target_fps,
-            max_latency_ms=goal.max_latency_ms,
-            target_met=met,
             paused=settings.paused,
             dry_run=node.dry_run,
             overrides=settings.overrides,
             broker_connected=self._broker.connected if self._broker else None,
             worker_pid=worker.child.pid if worker else None,
-            model=self._model(),
-            frames=node.meter.status,
-            peers=tuple(parts.peer_statuses(node.name, node.survey, links, node.head)),
-            problems=tuple(self._problems(target_missed=met is False)),
+            peers=tuple(
+                parts.peer_statuses(node.name, node.survey, links, node.models.usable_nodes)
+            ),
+            problems=tuple(dict.fromkeys(self._problems(models.values()))),
+            models=models,
             sources=self._sources(),
         )
         return msgspec.structs.replace(status, ready=not reasons_not_ready(status))
@@ -92,48 +102,63 @@ class Reporter:
         return {"default": SourceStatus(up=source.up, frames=dict(source.frame_counts))}
 
     def _role(self) -> Role:
-        if self._node.head:
+        if self._node.settings.models:
             return "head"
         return "peer" if self._node.cluster else "governor"
 
-    def _model(self) -> ModelSummary | None:
-        path, worker = self._node.settings.config.pipeline.model, self._node.worker
-        if path is None or worker is None:
-            return None
-        if worker.profile is None:
-            return ModelSummary(name=path.stem, id=None, blocks=None)
-        profile = worker.profile
-        return ModelSummary(name=path.stem, id=profile.model_id, blocks=profile.block_count)
-
-    def _problems(self, *, target_missed: bool) -> Iterator[Problem]:
+    def _main_fields(self, main: ModelState | None) -> dict[str, Any]:
+        """The fields that name no model. Their counts are sums, and the rest describes `main`."""
         node = self._node
-        for part in (node.guard.board, node.worker, node.head, node.survey, node.source):
+        frames = msgspec.structs.replace(
+            node.models.meter.status,
+            fps=main.frames.fps if main else 0.0,
+            latency_ms=main.frames.latency_ms if main else None,
+            computed_here=node.stage_frames,
+        )
+        if main:
+            summary = ModelSummary(name=main.name, id=main.id, blocks=main.blocks)
+            return {key: getattr(main, key) for key in _MAIN_FIELDS} | {
+                "model": summary,
+                "frames": frames,
+            }
+        goal = node.settings.goal(None)
+        return parts.plan_fields(node.name, None) | {
+            "model": None,
+            "frames": frames,
+            "policy": node.settings.policy(None),
+            "objective": goal.objective,
+            "target_fps": goal.target_fps,
+            "max_latency_ms": goal.max_latency_ms,
+            "target_met": None,
+        }
+
+    def _problems(self, models: Iterable[ModelState]) -> Iterator[Problem]:
+        node = self._node
+        for part in (node.guard.board, node.worker, *models, node.survey, node.source):
             if part:
                 yield from part.problems
         if self._broker and (problem := self._broker.problem):
             yield problem
-        if target_missed:
-            yield Problem(
-                code="target_missed",
-                message="The target is not being met; the plan comes as close as it can.",
-                fix="`placerd status` shows what holds it back.",
-            )
 
     def _totals(self) -> Totals:
-        node, meter = self._node, self._node.meter
+        node, meter = self._node, self._node.models.meter
         totals = Totals(
             energy_j=node.guard.energy_j,
             guard_interventions=node.guard.interventions,
             latency_counts=meter.latency_counts,
             latency_s=meter.total.latency_s,
-            stage_compute_s=meter.stage_compute_s,
+            stage_compute_s=node.stage_compute_s,
             target_missed_s=self._target_missed_s,
         )
         if worker := node.worker:
-            totals.queue_depths = worker.report.queue_depths
+            depths = [model.queue_depths for model in worker.report.models.values()]
+            totals.queue_depths = {
+                **{key: sum(d.get(key, 0) for d in depths) for key in ("waiting", "under_way")},
+                "serving": worker.report.serving_frames,
+            }
             totals.worker_restarts = worker.restarts
-        if head := node.head:
-            totals.decisions, totals.decision_s = head.decisions, head.decision_s
-            totals.resplits = head.rollout.resplits
-            totals.reward, totals.loss = head.reward, head.policy.loss
+        totals.decisions, totals.decision_s, totals.resplits = node.models.planning_totals
+        if name := main_model(node.models.by_name):
+            planner = node.models.by_name[name].planner
+            totals.reward, totals.loss = planner.reward, planner.policy.loss
         return totals

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import socket
 import time
 from pathlib import Path
 
@@ -12,17 +13,20 @@ from placerd.core.names import EVERY_NODE
 from placerd.core.signing import Signer
 from placerd.daemon import assembly
 from placerd.daemon.children.source_handle import SourceHandle
+from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.command_queue import CommandQueue
 from placerd.daemon.commands import control_socket
 from placerd.daemon.commands.gate import CommandGate
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.file import load_config
+from placerd.daemon.config.models import models_of
 from placerd.daemon.config.secrets import read_key
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Stamper, Topics
 from placerd.daemon.node import Node
+from placerd.daemon.own_models import OwnModels
 from placerd.daemon.planning.head import MIN_PERIOD_S
 from placerd.daemon.reporter import Reporter
 from placerd.daemon.status.metrics import MetricsServer
@@ -82,6 +86,9 @@ class _Service:
             on_tick=self._feed_watchdog,
         )
         self._broker = assembly.make_broker(config, self._stamper)
+        self._link: socket.socket | None = None
+        self._takes_frames = bool(self._settings.models)
+        self._added = contextlib.ExitStack()  # What a reload has started.
         self._node = self._make_node(dry_run=dry_run)
         self._reporter = Reporter(
             self._node,
@@ -91,10 +98,11 @@ class _Service:
         )
         self.commands = CommandQueue(
             self._settings,
-            self._node.head,
+            self._node.models,
             config_path=config_path,
             status=lambda: self._reporter.status,
             wake=self._agent.wake,
+            prepare=self._prepare_for,
         )
 
     def start(self) -> None:
@@ -109,6 +117,7 @@ class _Service:
             stack.enter_context(self._broker)
         if self._node.worker:
             self._run(self._node.worker.child)
+        stack.enter_context(self._added)
         if self._node.source:
             self._run(self._node.source)
         if cluster := self._node.cluster:
@@ -139,27 +148,47 @@ class _Service:
     def _make_node(self, *, dry_run: bool) -> Node:
         config, stack, broker, key = self._config, self._stack, self._broker, self._key
         wake, uri = self._agent.wake, config.source.uri
-        link = cluster = None
+        cluster = None
         if broker and key:
             listen = parse_address(config.cluster.listen)
-            link = stack.enter_context(listen_for_peers(listen))
+            link = self._link = stack.enter_context(listen_for_peers(listen))
             cluster = assembly.make_cluster(
                 config, broker=broker, link=link, key=key, stamper=self._stamper, wake=wake
             )
         elif broker:
             log.info("there is no cluster.key_file, so this node works alone")
-        worker = assembly.make_worker(
-            config, stack, link=link, key=key, report_period_s=self._agent.period_s / 2, wake=wake
-        )
         return Node(
             self._settings,
             self._guard,
-            worker=worker,
-            head=assembly.make_head(config, stack),
+            worker=self._make_worker(config, stack),
+            models=stack.enter_context(contextlib.closing(OwnModels(self._settings))),
             cluster=cluster,
             source=SourceHandle(uri, config, broker) if uri else None,
             dry_run=dry_run,
         )
+
+    def _make_worker(self, config: Config, stack: contextlib.ExitStack) -> WorkerHandle | None:
+        return assembly.make_worker(
+            config,
+            stack,
+            link=self._link,
+            key=self._key,
+            report_period_s=self._agent.period_s / 2,
+            wake=self._agent.wake,
+        )
+
+    def _prepare_for(self, config: Config) -> None:
+        """A node that a reload gives its first model needs a worker that has the local socket."""
+        if self._takes_frames or not models_of(config):
+            return
+        old, worker = self._node.worker, self._make_worker(config, self._added)
+        assert worker
+        if old:
+            old.child.stop()
+            worker.restarts = old.restarts
+        worker.child.start()
+        self._added.callback(worker.child.stop)
+        self._node.worker, self._takes_frames = worker, True
 
     def _take_commands(self, broker: Broker) -> None:
         node = self._config.node.id

@@ -3,74 +3,44 @@
 from typing import Any
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from placerd.pipeline.client import Client
+from placerd.pipeline.client_session import Outputs
 from placerd.pipeline.model.picture_geometry import Size
-from placerd.pipeline.protocol.codecs import Tensors
-from placerd.pipeline.protocol.description import Description, TensorDescription
-from placerd.pipeline.tasks import BUILT_IN_TASKS, Picture, TaskError, check_labels, load_task
+from placerd.pipeline.protocol.description import Description
+from placerd.pipeline.result_decoder import ResultDecoder
 
 
 class ResultReader:
-    """Raises a `PlacerdError` when it is made if the model can give no results at all.
+    """Follows swaps: outputs are always read by the description of the model that made them.
 
+    Raises a `PlacerdError` when it is made if the model can give no results at all.
     `limits` take the place of the model's own `top_k`, `min_score` or `max_overlap`.
     """
 
     def __init__(self, client: Client, **limits: float) -> None:
-        description = msgspec.convert(client.describe(), Description)
-        settings = msgspec.structs.replace(description.settings, **limits)
-        description = self.description = msgspec.structs.replace(description, settings=settings)
-        if description.picture_size is None:
-            takes = ", ".join(str(list(tensor.shape or ())) for tensor in description.inputs)
-            raise TaskError(
-                "the model must take one picture, as [1, 3, height, width] or channels last, "
-                f"but it takes {takes}"
-            )
-        if description.preprocessing.error:
-            raise TaskError(description.preprocessing.error)
-        if description.task not in BUILT_IN_TASKS and description.settings.task is None:
-            raise TaskError(
-                f"the model's task is {description.task!r}, which placerd cannot decode; "
-                "write a source.task of your own"
-            )
-        self.input_size = description.picture_size
-        self._task = load_task(msgspec.structs.replace(description.settings, task=description.task))
-        if description.task in BUILT_IN_TASKS:
-            self._check_shapes()
+        self._limits = limits
+        self._client = client
+        self._decoder = self._decoder_for(None)
 
-    def read(self, outputs: Tensors, *, name: str | None, size: Size) -> Any:
+    @property
+    def description(self) -> Description:
+        """Of the model whose outputs were read last."""
+        return self._decoder.description
+
+    @property
+    def input_size(self) -> Size:
+        return self._decoder.input_size
+
+    def read(self, outputs: Outputs, *, name: str | None, size: Size) -> Any:
         """The result for a picture of that name and upright size, or a `PlacerdError`."""
-        preprocessing = self.description.preprocessing
-        picture = Picture(
-            name=name,
-            size=size,
-            input_size=self.input_size,
-            resize=preprocessing.resize,
-            crop_margin=preprocessing.crop_margin,
-            centred=preprocessing.centred,
-            labels=self.description.labels,
-            output_format=self.description.output_format,
-        )
-        return self._task(outputs, picture)
+        decoder = self._decoder
+        if outputs.revision != decoder.description.revision:
+            decoder = self._decoder = self._decoder_for(outputs.revision)
+        return decoder.read(outputs, name=name, size=size)
 
-    def _check_shapes(self) -> None:
-        """Reads a blank answer, which fails only for what would fail every picture."""
-        description = self.description
-        if description.task == "yolo" and (class_count := description.output_format.class_count):
-            check_labels(description.labels, class_count)
-        if all(map(_has_known_size, description.outputs)):
-            outputs = {tensor.name: _zeros(tensor) for tensor in description.outputs}
-            if description.task == "classify":
-                next(iter(outputs.values())).flat[0] = 1
-            self.read(outputs, name=None, size=self.input_size)
-
-
-def _zeros(tensor: TensorDescription) -> np.ndarray[Any, Any]:
-    return np.zeros([size or 1 for size in tensor.shape or ()], tensor.dtype)
-
-
-def _has_known_size(tensor: TensorDescription) -> bool:
-    """An open first size is the batch, unless it is the only one."""
-    return tensor.shape is not None and all(tensor.shape[1:] or tensor.shape)
+    def _decoder_for(self, revision: str | None) -> ResultDecoder:
+        description = msgspec.convert(self._client.describe(revision), Description)
+        settings = replace(description.settings, **self._limits)
+        return ResultDecoder(replace(description, settings=settings))

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from placerd.core.plan import Span
 from placerd.core.problem import Problem
-from placerd.core.profile import ModelProfile
+from placerd.daemon.children.model_records import ModelRecord, Succession
 from placerd.daemon.children.stage_crashes import StageCrashes
 from placerd.daemon.children.worker_health import WorkerHealth
 from placerd.pipeline.protocol.messages import (
+    ModelInService,
     ModelRefused,
     Orders,
     Profiled,
@@ -44,10 +45,11 @@ class WorkerHandle:
         self.report = WorkerReport()
         """The latest; empty while there is no worker."""
         self.reported_s = time.monotonic()
-        self.profile: ModelProfile | None = None
+        self.models: dict[str, ModelRecord] = {}
+        """By name, for each model in the latest orders."""
         self.restarts = 0
         self._settings = settings
-        self._refusal: str | None = None
+        self._succession = Succession()
         self._crashes = StageCrashes()
         self._health = WorkerHealth()
         self._stuck: str | None = None
@@ -68,8 +70,9 @@ class WorkerHandle:
 
     @property
     def problems(self) -> list[Problem]:
-        models = filter(None, (self.report.own, self.report.served))
-        errors = dict.fromkeys(filter(None, (self._refusal, *(model.error for model in models))))
+        """Those of the own models are in their records."""
+        served = (model for models in self.report.served.values() for model in models)
+        errors = dict.fromkeys(model.error for model in served if model.error)
         problems = [Problem(code="model", message=error) for error in errors]
         for peer, error in self.report.link_errors.items():
             problems.append(Problem(code="no_link", message=f"No tensor link to {peer}: {error}"))
@@ -81,15 +84,19 @@ class WorkerHandle:
     def linked(self) -> set[str]:
         return {link.receiver for link in self.report.links}
 
-    @property
-    def head_heard_s(self) -> float | None:
-        silent_s = self.report.head_silent_s
+    def head_heard_s(self, head: str) -> float | None:
+        silent_s = self.report.head_silent_s.get(head)
         return None if silent_s is None else self.reported_s - silent_s
 
     def banned(self, now_s: float) -> dict[str, tuple[Span, ...]]:
         return self._crashes.banned(now_s)
 
     def order(self, orders: Orders) -> None:
+        self.models = {name: self.models.get(name) or ModelRecord() for name in orders.models}
+        for name, record in self.models.items():
+            record.wanted = orders.models[name].settings
+        if self._succession.note_names(orders.models):
+            self.child.settings = self._succession.brief(self._settings)
         self.child.order(replace(orders, suspects=self._crashes.suspects(time.monotonic())))
 
     def poll(self, now_s: float) -> list[WorkerReport]:
@@ -108,36 +115,39 @@ class WorkerHandle:
         self._events.append((time.monotonic(), event))
         gist: object = event
         if isinstance(event, WorkerReport):
-            gist = (event.own, event.served, {link.receiver for link in event.links})
+            own = [model.status for model in event.models.values()]
+            gist = (own, event.served, {link.receiver for link in event.links})
         if gist != self._gist:
             self._gist = gist
             self._wake()
 
     def _brief_successor(self, event: _News) -> None:
         """Not left to `poll`, which may come after the next worker has started."""
-        if isinstance(event, Profiled):
-            self._settings = replace(self._settings, model_id=event.profile.model_id)
-        elif isinstance(event, RunStuck) and event.timed_model_id:
+        if isinstance(event, RunStuck) and event.timed_model_id:
             untimeable = self._settings.untimeable | {event.timed_model_id: event.reason}
             self._settings = replace(self._settings, untimeable=untimeable)
-        self.child.settings = self._settings
+        if refusal := self._succession.note(event):
+            self._events.append((time.monotonic(), refusal))
+        self.child.settings = self._succession.brief(self._settings)
 
     def _digest(self, event: _News, time_s: float) -> None:
         match event:
             case WorkerReport():
                 self.report, self.reported_s = event, time_s
                 self._health.note_report(event, time_s)
+                for name in self.models.keys() & event.models.keys():
+                    self.models[name].health.note_report(event.models[name], time_s)
+            case ModelInService() | ModelRefused() if event.name in self.models:
+                self.models[event.name].note(event)
             case Profiled():
-                self.profile, self._refusal = event.profile, None
-                self._health.model_s = event.profile.time_ms(0, event.profile.block_count) / 1000
+                for record in self.models.values():
+                    record.note_profile(event)
             case Trying():
                 self._crashes.note_trying(event)
             case Survived():
                 self._crashes.note_survived(event)
             case RunStuck():
                 self._stuck = event.reason
-            case ModelRefused():
-                self.profile, self._refusal = None, event.error
             case int():
                 self.report, self.reported_s = WorkerReport(), time_s
                 self.restarts += 1

@@ -5,9 +5,10 @@ import signal
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from placerd.core.observation import Traffic
 from placerd.core.plan import Span
 from placerd.core.problem import Problem
-from placerd.pipeline.protocol.messages import WorkerReport
+from placerd.pipeline.protocol.messages import ModelReport, WorkerReport
 
 # Frames are failing when this many in a row have, and no result has come for this long.
 MIN_FAILURES = 3
@@ -24,25 +25,22 @@ DEATHS_WINDOW_S = 600.0
 RECOVERED_AFTER_S = 15.0
 
 
-class WorkerHealth:
-    """Fed with all that the worker reports. Each problem clears by itself."""
+class FrameHealth:
+    """Fed with the reports on one model's frames. Each problem clears by itself."""
 
     def __init__(self) -> None:
         self.model_s = 0.0
         """How long one run of the model should take."""
-        self._result_s = self._failure_s = self._refusal_s = -math.inf
+        self._result_s = self._failure_s = -math.inf
         self._failures = 0
         self._failure = ""
         self._failure_gap_s = 0.0
         self._stalled_since_s: float | None = None
-        self._report = WorkerReport()
-        self._deaths_s: deque[float] = deque(maxlen=MIN_DEATHS)
-        self._death = ""
+        self._report = ModelReport()
 
-    def note_report(self, report: WorkerReport, now_s: float) -> None:
+    def note_report(self, report: ModelReport, now_s: float) -> None:
         self._report = report
-        results = report.traffic.delivered_frames + report.served_frames
-        failures = report.failed_frames + report.served_failures
+        results, failures = report.traffic.delivered_frames, report.failed_frames
         if results:
             self._result_s, self._failures = now_s, 0
         elif failures:
@@ -53,16 +51,9 @@ class WorkerHealth:
             self._stalled_since_s = None
         elif results or failures or self._stalled_since_s is None:
             self._stalled_since_s = now_s
-        if report.refused_clients:
-            self._refusal_s = now_s
 
-    def note_death(self, status: int, now_s: float, *, reason: str | None = None) -> None:
-        self._deaths_s.append(now_s)
-        self._death = reason or _ending(status)
-
-    def problems(self, now_s: float, *, banned: Sequence[Span] = ()) -> list[Problem]:
-        dying = self._dying(now_s, banned)
-        return [*self._failing(now_s), *self._stalled(now_s), *dying, *self._refusing(now_s)]
+    def problems(self, now_s: float) -> list[Problem]:
+        return [*self._failing(now_s), *self._stalled(now_s)]
 
     def _failing(self, now_s: float) -> Iterator[Problem]:
         # A camera that sends a frame every few minutes is still failing in between.
@@ -88,6 +79,36 @@ class WorkerHealth:
                 fix="Give a loading model time, cool a hot board, or add a peer. "
                 "A lower pipeline.max_run_s ends a run that hangs sooner.",
             )
+
+
+class WorkerHealth:
+    """Fed with all that the worker reports. It leaves the own models' frames to `FrameHealth`."""
+
+    def __init__(self) -> None:
+        self._served = FrameHealth()
+        self._result_s = self._refusal_s = -math.inf
+        self._deaths_s: deque[float] = deque(maxlen=MIN_DEATHS)
+        self._death = ""
+
+    def note_report(self, report: WorkerReport, now_s: float) -> None:
+        served = ModelReport(
+            traffic=Traffic(delivered_frames=report.served_frames),
+            failed_frames=report.served_failures,
+            failure=report.served_failure,
+            queue_depths={"serving": report.serving_frames},
+        )
+        self._served.note_report(served, now_s)
+        if any(each.traffic.delivered_frames for each in (served, *report.models.values())):
+            self._result_s = now_s
+        if report.refused_clients:
+            self._refusal_s = now_s
+
+    def note_death(self, status: int, now_s: float, *, reason: str | None = None) -> None:
+        self._deaths_s.append(now_s)
+        self._death = reason or ending(status)
+
+    def problems(self, now_s: float, *, banned: Sequence[Span] = ()) -> list[Problem]:
+        return [*self._served.problems(now_s), *self._dying(now_s, banned), *self._refusing(now_s)]
 
     def _dying(self, now_s: float, banned: Sequence[Span]) -> Iterator[Problem]:
         fix = (
@@ -116,7 +137,7 @@ class WorkerHealth:
         return now_s - event_s < FORGET_AFTER_S and self._result_s - event_s < RECOVERED_AFTER_S
 
 
-def _ending(status: int) -> str:
+def ending(status: int) -> str:
     if status == -signal.SIGKILL:
         return "it was killed, as happens when memory runs out or it freezes"
     if status < 0:

@@ -17,11 +17,15 @@ class _Command(Struct, frozen=True, kw_only=True, tag_field="command", forbid_un
     id: CommandId = None
 
 
+class _ModelCommand(_Command, frozen=True, kw_only=True):
+    model: str | None = None
+
+
 class ShowStatus(_Command, frozen=True, tag="status"):
     pass
 
 
-class Observe(_Command, frozen=True, tag="observe"):
+class Observe(_ModelCommand, frozen=True, tag="observe"):
     pass
 
 
@@ -33,7 +37,7 @@ class Resume(_Command, frozen=True, tag="resume"):
     pass
 
 
-class SetPin(_Command, frozen=True, tag="pin"):
+class SetPin(_ModelCommand, frozen=True, tag="pin"):
     split: Split | None = None
     frequency_mhz: Positive | None = None
     routes: Annotated[tuple[Route, ...], Meta(min_length=1, max_length=MAX_ROUTES)] | None = None
@@ -41,11 +45,11 @@ class SetPin(_Command, frozen=True, tag="pin"):
     duration_s: Positive | None = None
 
 
-class Unpin(_Command, frozen=True, tag="unpin"):
+class Unpin(_ModelCommand, frozen=True, tag="unpin"):
     pass
 
 
-class Set(_Command, frozen=True, tag="set"):
+class Set(_ModelCommand, frozen=True, tag="set"):
     objective: Objective | UnsetType = UNSET
     target_fps: Positive | UnsetType | None = UNSET
     max_latency_ms: Positive | UnsetType | None = UNSET
@@ -105,6 +109,8 @@ def parse_command(payload: bytes) -> Command:
     name = str(fields.get("command", "")).lower()
     if name not in COMMANDS:
         raise MessageError(f"unknown command {name[:64]!r}; use one of {', '.join(COMMANDS)}")
+    if isinstance(model := fields.get("model"), int | float):
+        fields["model"] = str(model)  # A name such as 2024, typed without quotes.
     try:
         # Not strict: automation tools often send numbers in quotes.
         return msgspec.convert(fields | {"command": name}, COMMANDS[name], strict=False)

@@ -142,7 +142,9 @@ class _Draft:
         for key in self.values.keys() & KEYS.keys():
             section, name = key.split(".")
             given[section][name] = self.values[key]
-        sections = {name: struct(**given[name]) for name, struct in _SECTIONS.items()}
+        sections: dict[str, Any] = {
+            name: struct(**given[name]) for name, struct in _SECTIONS.items()
+        }
         return Config(**sections | self.entries)
 
     def checked(self, *, files: bool) -> Config:
@@ -160,7 +162,7 @@ class _Draft:
             # An address in the place of a file's name may hold a password too.
             value = str(self.values.get(key))
             safe = problem.replace(value, shown(value))
-            place = self.places.get(key) or self.places.get(key.rpartition(".")[0], self.path)
+            place = self.places.get(key) or self.places.get(key.rpartition(".")[0]) or self.path
             self.errors.append(f"{place}: {key}: {safe}")
 
     def _read_named(self, section: str, body: Node) -> None:

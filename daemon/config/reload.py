@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from placerd.daemon.config.config import Config
+from placerd.pipeline.protocol.description import TaskSettings
 
 RELOADABLE_KEYS = (
     "node.log_level",
@@ -12,10 +13,13 @@ RELOADABLE_KEYS = (
     "control.temperature_limit_c",
     "agent.learn",
     "agent.checkpoint",
+    "pipeline.model",
+    "pipeline.input_shapes",
     "pipeline.target_fps",
     "pipeline.max_latency_ms",
     "pipeline.transfer_precision",
     "pipeline.keep_input_local",
+    *(f"source.{key}" for key in TaskSettings.__struct_fields__),
     "cluster.peers",
     "mqtt.commands",
 )
@@ -26,4 +30,4 @@ def merge_reloadable(running: Config, new: Config) -> Config:
         section, name = key.split(".")
         value = getattr(getattr(new, section), name)
         running = replace(running, **{section: replace(getattr(running, section), **{name: value})})
-    return running
+    return replace(running, models=new.models)

@@ -69,6 +69,12 @@ class Following(Struct, frozen=True, kw_only=True):
     head_nonce: str
     model: ModelStatus | None
     banned_spans: tuple[Span, ...] = ()
+    other_models: tuple[ModelStatus, ...] = ()
+    """For `Terms.other_services`. Their banned stages are among their `failed_spans`."""
+
+    @property
+    def models(self) -> tuple[ModelStatus, ...]:
+        return (self.model, *self.other_models) if self.model else self.other_models
 
 
 class Announcement(Struct, frozen=True, kw_only=True):
@@ -93,6 +99,12 @@ class Terms(Struct, frozen=True, kw_only=True):
     """None: as found."""
     addresses: dict[Name, Address] = {}
     """Of the head's other peers, which frames may be passed on to."""
+    other_services: tuple[Service, ...] = ()
+    """For the head's further models. A peer of 0.1.0 ignores them."""
+
+    @property
+    def services(self) -> tuple[Service, ...]:
+        return (self.service, *self.other_services)
 
 
 class LeaseOffer(Struct, frozen=True, kw_only=True):

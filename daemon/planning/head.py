@@ -1,11 +1,14 @@
-"""The planning that a node does for its own model."""
+"""The planning that a node does for one of its own models."""
 
 import logging
 import math
 import time
 
+from msgspec.structs import replace
+
 from placerd.core.board import ClockRequest
 from placerd.core.errors import PlanError
+from placerd.core.names import DEFAULT_NAME
 from placerd.core.objectives import reward
 from placerd.core.observation import Link, NodeView, Observation, Traffic
 from placerd.core.pins import apply_pin
@@ -32,7 +35,7 @@ MIN_PERIOD_S = 0.1
 
 
 class HeadPlanner:
-    def __init__(self, node: str, policy: PolicySlot) -> None:
+    def __init__(self, node: str, policy: PolicySlot, model: str = DEFAULT_NAME) -> None:
         self.policy = policy
         self.planner = Planner()
         self.rollout = Rollout()
@@ -44,6 +47,7 @@ class HeadPlanner:
         self.decision_s = 0.0
         self.reward: float | None = None
         self._node = node
+        self._model = model
         self._traffic = Traffic()
         self._worked_s = -math.inf
         self._cadence = Cadence()
@@ -56,9 +60,25 @@ class HeadPlanner:
         if traffic.offered_frames or traffic.delivered_frames or traffic.blocked_s:
             self._worked_s = now_s
 
+    def start_over(self) -> None:
+        """The model has been swapped, so plans and timings no longer hold. The load still does."""
+        self.planner, self.rollout = Planner(), Rollout(resplits=self.rollout.resplits)
+        self.observation, self.nodes, self.shortlist, self._premises = None, {}, (), None
+        self._traffic = replace(self._traffic, stages=(), hops=())
+
+    def is_working_on(self, node: str, now_s: float) -> bool:
+        """Whether the model has had frames lately, and runs on that node."""
+        nodes = self.rollout.active.nodes if self.rollout.active else {self._node}
+        return node in nodes and now_s - self._worked_s < WORKING_FOR_S
+
+    def unbuilt_bytes(self, node: str) -> int:
+        """The memory that its plans are about to take there, which still shows as free."""
+        if self.observation is None or node not in self.nodes:
+            return 0
+        spans = set(self.rollout.spans_on(node)) - set(self.nodes[node].ready_spans)
+        return self.observation.profile.stages_bytes(spans)
+
     def peer_need(self, now_s: float) -> PeerNeed:
-        if self.observation is None:
-            return "none"
         return "busy" if now_s - self._worked_s < BUSY_FOR_S else "idle"
 
     def step(
@@ -70,17 +90,14 @@ class HeadPlanner:
         links: tuple[Link, ...],
     ) -> None:
         """Decide once per period, and at once when the cluster or the operator's wishes change."""
-        if self.observation and self.observation.profile.model_id != profile.model_id:
-            self.planner, self.rollout = Planner(), Rollout()
         self.nodes = self.rollout.with_promised_room(self._without_idle_stale(nodes), profile)
         self.rollout.advance(self.nodes, profile)
 
         period_s = max(settings.config.control.period_s, MIN_PERIOD_S)
         premises = (
-            profile.model_id,
             [(name, view.board.verdict.shedding) for name, view in self.nodes.items()],
-            settings.goal,
-            settings.pin,
+            settings.goal(self._model),
+            settings.pin(self._model),
             settings.paused,
             self.policy.host,
         )
@@ -93,8 +110,7 @@ class HeadPlanner:
         plan = self.rollout.active
         if plan is None or node not in plan.clocks:
             return None
-        busy = node in plan.nodes and now_s - self._worked_s < WORKING_FOR_S
-        return ClockRequest(clocks=plan.clocks[node], busy=busy)
+        return ClockRequest(clocks=plan.clocks[node], busy=self.is_working_on(node, now_s))
 
     def predict(self, plan: Plan) -> Prediction | None:
         """None if one of the plan's nodes has left, or the planner cannot say."""
@@ -132,14 +148,14 @@ class HeadPlanner:
         self.observation = Observation(
             time_s=now_s,
             head=self._node,
-            goal=settings.goal,
+            goal=settings.goal(self._model),
             profile=profile,
             nodes=self.nodes,
             links=tuple(link for link in links if {link.sender, link.receiver} <= set(self.nodes)),
             plan=self.rollout.active or Plan((Route.whole(self._node, profile.block_count),)),
             pending=self.rollout.pending,
             traffic=traffic,
-            pin=settings.pin,
+            pin=settings.pin(self._model),
         )
         if traffic.window_s:
             self.reward = reward(self.observation)

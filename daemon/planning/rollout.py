@@ -10,10 +10,10 @@ from placerd.core.profile import ModelProfile
 
 
 class Rollout:
-    def __init__(self) -> None:
+    def __init__(self, *, resplits: int = 0) -> None:
         self.active: Plan | None = None
         self.pending: Plan | None = None
-        self.resplits = 0
+        self.resplits = resplits
         self.cramped: set[str] = set()
         """Nodes that cannot hold both plans' stages. Frames wait while these make room."""
 

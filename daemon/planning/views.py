@@ -1,5 +1,9 @@
 """Turns heartbeats and the worker's reports into the nodes that a plan may use."""
 
+from collections.abc import Container
+
+from msgspec.structs import replace
+
 from placerd.core.board import BoardState
 from placerd.core.observation import NodeView
 from placerd.core.plan import Span
@@ -16,23 +20,33 @@ def own_view(board: BoardState, model: ModelStatus, banned: tuple[Span, ...]) ->
 
 
 def peer_views(
-    survey: Survey, report: WorkerReport, profile: ModelProfile, head: str, now_s: float
+    survey: Survey,
+    report: WorkerReport,
+    profile: ModelProfile,
+    head: str,
+    now_s: float,
+    *,
+    revisions: Container[str],
 ) -> dict[str, NodeView]:
-    """The followers that have this model, have timed it, and can be reached."""
+    """The followers that have one of these revisions, have timed it, and can be reached."""
     reachable = {link.receiver for link in report.links if link.sender == head}
     views = {}
     for name in sorted(reachable & survey.followers.keys()):
         member, following = survey.members[name], survey.followers[name]
-        model = following.model
+        model = next((each for each in following.models if each.revision in revisions), None)
         if model and model.model_id == profile.model_id and model.loaded and model.timing:
             views[name] = _view(
                 member.announcement.board,
                 model,
-                following.banned_spans,
+                following.banned_spans if model is following.model else (),
                 slowness=_slowness(model.timing, profile),
                 stale=member.is_silent(now_s),
             )
     return views
+
+
+def with_less_memory(view: NodeView, taken_bytes: int) -> NodeView:
+    return replace(view, memory_budget_bytes=max(0, view.memory_budget_bytes - taken_bytes))
 
 
 def _view(

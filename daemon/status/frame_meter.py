@@ -7,7 +7,7 @@ import msgspec
 
 from placerd.core.observation import Traffic
 from placerd.daemon.status.status import FrameStatus
-from placerd.pipeline.protocol.messages import WorkerReport
+from placerd.pipeline.protocol.messages import ModelReport
 
 RECENT_S = 4.0
 
@@ -16,18 +16,15 @@ class FrameMeter:
     def __init__(self) -> None:
         self.total = Traffic()
         self.latency_counts: tuple[int, ...] = ()
-        self.stage_compute_s = 0.0
         self.dropped = 0
-        self._failed = self._rerun = self._computed = 0
+        self._failed = self._rerun = 0
         self._recent: deque[tuple[float, Traffic]] = deque()
 
-    def add_report(self, report: WorkerReport) -> None:
+    def add_report(self, report: ModelReport) -> None:
         pairs = itertools.zip_longest(self.latency_counts, report.latency_counts, fillvalue=0)
         self.latency_counts = tuple(map(sum, pairs))
-        self.stage_compute_s += report.stage_compute_s
         self._failed += report.failed_frames
         self._rerun += report.rerun_frames
-        self._computed += report.stage_frames
 
     def add_traffic(self, traffic: Traffic, now_s: float) -> None:
         counts = msgspec.structs.replace(traffic, stages=(), hops=())
@@ -53,5 +50,4 @@ class FrameMeter:
             failed=self._failed,
             dropped=self.dropped,
             rerun=self._rerun,
-            computed_here=self._computed,
         )

@@ -1,6 +1,6 @@
 """Pieces of the status, from what a node knows."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from placerd.core.board import BoardState
@@ -36,14 +36,14 @@ def board_fields(node: str, board: BoardState, serving: str | None) -> dict[str,
 
 
 def peer_statuses(
-    node: str, survey: Survey, links: tuple[Link, ...], head: HeadPlanner | None
+    node: str, survey: Survey, links: tuple[Link, ...], usable: Container[str]
 ) -> Iterator[PeerStatus]:
     link_to = {link.receiver: link for link in links if link.sender == node}
     for name, announcement in sorted(survey.announcements.items()):
         link, following = link_to.get(name), announcement.following
         yield PeerStatus(
             **board_fields(name, announcement.board, following.head if following else None),
-            usable=head is not None and name in head.nodes,
+            usable=name in usable,
             bandwidth_mbps=round(link.bandwidth_bytes_per_s * 8 / 1e6, 3) if link else None,
             round_trip_ms=round(link.round_trip_ms, 2) if link else None,
         )
@@ -73,11 +73,16 @@ def one_line(status: Status) -> str:
     parts: list[str] = ["paused" if status.paused else status.role]
     if status.serving:
         parts.append(f"serving {status.serving}")
-    if status.model and status.model.blocks is None:
-        parts.append(f"loading {status.model.name}")
-    if status.model and status.plan:
-        parts.append(f"{status.frames.fps:.1f} frames/s")
-        parts.append(f"split {status.plan.split} of {status.model.blocks}")
+    for name, model in status.models.items():
+        if model.blocks is None:
+            parts.append(f"{'cannot load' if model.error else 'loading'} {model.name}")
+        elif model.plan and len(status.models) > 1:
+            parts.append(f"{name} {model.frames.fps:.1f} frames/s")
+        elif model.plan:
+            parts += [
+                f"{model.frames.fps:.1f} frames/s",
+                f"split {model.plan.split} of {model.blocks}",
+            ]
     if status.temperature_c is not None:
         parts.append(f"{status.temperature_c:.0f} °C")
     if status.problems:

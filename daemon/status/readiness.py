@@ -12,6 +12,5 @@ STOPPING_CODES = frozenset(
 def reasons_not_ready(status: Status) -> list[str]:
     """Each in a sentence, with its fix. A node that is ready has none."""
     reasons = [str(problem) for problem in status.problems if problem.code in STOPPING_CODES]
-    if status.model and status.plan is None and not reasons:
-        return [f"The model {status.model.name} is still being loaded."]
-    return reasons
+    loading = (model.name for model in status.models.values() if not model.ready)
+    return reasons or [f"The model {name} is still being loaded." for name in loading]

@@ -77,6 +77,38 @@ class FrameStatus(Struct, frozen=True, kw_only=True):
     computed_here: int = 0
 
 
+class ModelState(Struct, frozen=True, kw_only=True):
+    """One of a head's own models."""
+
+    name: str
+    """Of its file, without the suffix."""
+    file: str
+    """The one in service, which is not the config's while a swap is under way or was refused."""
+    id: str | None
+    """None, like `revision` and `blocks`, until the model is in service."""
+    revision: str | None
+    blocks: int | None
+    ready: bool
+    swapping: bool
+    """A reload's file is being read, loaded or tried, while this one goes on answering."""
+    swaps: int
+    """Since the daemon started."""
+    error: str | None
+    """Why the config's file is not in service."""
+    policy: str
+    objective: Objective
+    target_fps: float | None
+    max_latency_ms: float | None
+    target_met: bool | None
+    overrides: dict[str, Any]
+    frames: FrameStatus
+    """Its `computed_here` is not kept for each model, and stays 0."""
+    plan: PlanStatus | None
+    pending_plan: PlanStatus | None
+    runners_up: tuple[PlanStatus, ...]
+    problems: tuple[Problem, ...]
+
+
 class SourceStatus(Struct, frozen=True, kw_only=True):
     up: bool
     """Whether its frames come out as good results."""
@@ -115,6 +147,8 @@ class Status(BoardStatus, frozen=True, kw_only=True):
     # A node of an older release leaves out the fields from here on.
     ready: bool | None = None
     """Whether it can give good results now."""
+    models: dict[str, ModelState] = {}
+    """The fields above describe `default`, or the first; their counts are sums over all."""
     sources: dict[str, SourceStatus] = {}
 
 

@@ -8,7 +8,6 @@ from placerd.pipeline.engines.providers import CPU_ONLY, usable_providers
 from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.protocol.engine_setup import ComputePrecision, EngineSettings, EngineSetup
-from placerd.pipeline.protocol.messages import WorkerSettings
 
 # Of the memory that the model leaves free, for the runs of slots beyond the first.
 SLOT_MEMORY_SHARE = 0.5
@@ -18,7 +17,7 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def usual_setup(settings: EngineSettings | WorkerSettings, graph: ModelGraph) -> EngineSetup:
+def usual_setup(settings: EngineSettings, graph: ModelGraph) -> EngineSetup:
     """On ONNX Runtime. By default a slot for each core, whose threads all help a lone frame."""
     slots = settings.parallel_frames
     if slots is None:

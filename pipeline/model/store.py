@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -64,12 +64,20 @@ class ModelStore:
         if loaded_id and model_id != loaded_id:
             raise ModelError(
                 f"the stored copy of the model is lost, and {path} has changed since it was "
-                "loaded. Restart placerd to use the new file"
+                "loaded. Reload placerd to use the new file"
             )
         self._own_names[model_id] = path.stem
         if not self.has(model_id):
             self._save(model_id, sum(map(len, parts)), parts)
         return model_id
+
+    def own_only(self, model_ids: Collection[str]) -> None:
+        """The node's other models have been swapped out or removed, and may be dropped."""
+        with self._lock:
+            for model_id in self._own_names.keys() - set(model_ids):
+                del self._own_names[model_id]
+                if unsaved := self._unsaved.pop(model_id, None):
+                    unsaved.close()
 
     def has(self, model_id: str) -> bool:
         """Whether the model is here and intact. This reads all of it; SD cards do lose bits."""

@@ -90,3 +90,5 @@ class Description(Struct, frozen=True, kw_only=True):
     preprocessing: Preprocessing
     output_format: OutputFormat
     settings: TaskSettings
+    revision: str = ""
+    """Changes when a reload swaps the model. Outputs carry the one that made them."""

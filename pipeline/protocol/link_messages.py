@@ -17,7 +17,9 @@ Stages = Annotated[tuple[Stage, ...], Meta(min_length=1, max_length=MAX_NODES)]
 
 # The sender heeds every field of `Preprocessing`, and decodes pictures, as 0.2.0 does.
 PICTURES_2 = "pictures-2"
-FEATURES = (PICTURES_2,)
+# The sender holds every model that a head offers, and tells them apart by their `revision`.
+SEVERAL_MODELS = "several-models"
+FEATURES = (PICTURES_2, SEVERAL_MODELS)
 
 
 class FrameTimings(Struct, frozen=True, omit_defaults=True):
@@ -71,6 +73,7 @@ class Work(_LinkMessage, frozen=True):
     stages: Stages
     position: Annotated[int, Meta(ge=0, lt=MAX_NODES)]
     trail: FrameTimings
+    revision: str = ""
 
 
 class WorkResult(_LinkMessage, frozen=True, tag="result"):
@@ -101,18 +104,21 @@ class Broken(_LinkMessage, frozen=True):
 
 
 class ModelOffer(_LinkMessage, frozen=True, tag="offer"):
-    """The head's model, which the peer may ask for."""
+    """One of the head's models, which the peer may ask for."""
 
     model_id: str
     size_bytes: Count
     input_shapes: dict[str, tuple[Count, ...]]
     preprocessing: Preprocessing
+    revision: str = ""
 
 
 class Want(_LinkMessage, frozen=True):
-    """Asks for one chunk of the offered model."""
+    """Asks for one chunk of an offered model."""
 
     offset: Count
+    model_id: str = ""
+    """Empty from a peer of 0.1.0, which means the last that it was offered."""
 
 
 class Chunk(_LinkMessage, frozen=True):

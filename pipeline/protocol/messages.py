@@ -9,37 +9,67 @@ from placerd.core.observation import Link, Traffic
 from placerd.core.plan import Precision, Route, Span
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.protocol.description import TaskSettings
-from placerd.pipeline.protocol.engine_setup import EngineSetup
+from placerd.pipeline.protocol.engine_setup import EngineSettings, EngineSetup
 from placerd.support.addresses import Address
 
 # Upper bounds of the latency histogram; one more count follows for all that is slower.
 LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 
 
-class WorkerSettings(Struct, frozen=True, kw_only=True):
-    """Fixed for the life of a worker."""
+class RunSettings(EngineSettings, frozen=True, kw_only=True):
+    """How this board runs a model."""
+
+    session_cache_bytes: int = 512 << 20
+    """For sessions that no plan uses any more."""
+    max_run_s: float | None = None
+    """None: far above the profiled time."""
+
+
+class ModelSettings(RunSettings, frozen=True, kw_only=True):
+    """One of the node's own models. When any of this changes, the worker loads the model anew."""
+
+    path: str
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    task: TaskSettings = field(default_factory=TaskSettings)
+    reloads: int = 0
+    """How often the config has been reloaded. Each time, the files may have new contents."""
+
+
+class Revision(Struct, frozen=True, kw_only=True):
+    """What stands behind a model's name, until a reload swaps it. The files may change since."""
+
+    id: str
+    """A digest of the name, the settings and the files' contents."""
+    settings: ModelSettings
+    model_id: str
+    labels: dict[int, str] | None = None
+    """What the labels file held, if there is one and it could be read."""
+
+
+class ModelRefused(Struct, frozen=True, tag=True):
+    """An own model cannot be loaded. Frames get this error, unless it was to be swapped in."""
+
+    name: str
+    settings: ModelSettings
+    error: str
+    is_swap: bool = False
+
+
+class WorkerSettings(RunSettings, frozen=True, kw_only=True):
+    """Fixed for the life of a worker. Its `RunSettings` are for other heads' models."""
 
     node: str
     state_dir: str
-    threads: int | None = None
-    """None, here and for `parallel_frames`: auto."""
-    parallel_frames: int | None = None
-    providers: tuple[str, ...] = ("CPUExecutionProvider",)
     model_cache_bytes: int = 4 << 30
-    session_cache_bytes: int = 512 << 20
-    """For sessions that no plan uses any more."""
     report_period_s: float = 0.5
 
     client_fd: int | None = None
     """The local socket, already listening. Control owns it so that it outlives a worker."""
-    model_path: str | None = None
-    model_id: str | None = None
-    """What earlier workers loaded from `model_path`, which may have changed since."""
-    input_shapes: dict[str, tuple[int, ...]] = {}
-    task: TaskSettings = field(default_factory=TaskSettings)
-    max_run_s: float | None = None
-    """None: far above the profiled time."""
-    untimeable: dict[str, str] = {}
+    revisions: dict[str, Revision] = field(default_factory=dict)
+    """By name, what earlier workers had in service. This one starts with the same."""
+    refusals: dict[str, ModelRefused] = field(default_factory=dict)
+    """By name, settings that are not to be tried again."""
+    untimeable: dict[str, str] = field(default_factory=dict)
     """By model id, why timing that model hung an earlier worker. It is not tried again."""
 
     link_fd: int | None = None
@@ -55,24 +85,37 @@ class Service(Struct, frozen=True, kw_only=True):
     model_id: str
     spans: tuple[Span, ...]
     """Stages to keep ready. With none, only receive the model and time it."""
+    revision: str = ""
+    """Tells a head's models apart, also two that share a file. Empty from a head of 0.1.0."""
+
+
+class ModelOrders(Struct, frozen=True, kw_only=True):
+    """For one of the node's own models."""
+
+    settings: ModelSettings
+    revision: str | None = None
+    """The only one that `routes`, `hold` and `prepare` hold for. None: whichever is in service."""
+    routes: tuple[Route, ...] | None = None
+    """For new frames. None: no plan yet, so run the model at home. Empty: none fits."""
+    hold: bool = False
+    """Start no frame: a node is dropping the stages of `routes` to make room for the next ones."""
+    prepare: tuple[Span, ...] = ()
+    """Stages to build ahead of a plan."""
+    transfer_precision: Precision = "exact"
+    keep_input_local: bool = False
 
 
 class Orders(Struct, frozen=True, kw_only=True):
     """The state that control wants its worker in."""
 
-    routes: tuple[Route, ...] | None = None
-    """For the own model's new frames. None: no plan yet, so run it at home. Empty: none fits."""
-    hold: bool = False
-    """Start no frame: a node is dropping the stages of `routes` to make room for the next ones."""
-    prepare: tuple[Span, ...] = ()
-    """Stages of the own model to build ahead of a plan."""
+    models: dict[str, ModelOrders] = {}
+    single_model: str | None = None
+    """The one to offer to a peer of 0.1.0, which holds no more."""
     leased: tuple[str, ...] = ()
-    """Peers that follow this head: keep a link to each, probe it, and send it the model."""
-    service: Service | None = None
+    """Peers that follow this head: keep a link to each, probe it, and send it the models."""
+    services: tuple[Service, ...] = ()
     addresses: dict[str, Address] = {}
     """Of the leased peers, or of the other nodes that serve the same head."""
-    transfer_precision: Precision = "exact"
-    keep_input_local: bool = False
     shedding: bool = False
     """Compute nothing here: the board is too hot."""
     clock_ratio: float = 1.0
@@ -95,6 +138,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """How far a worker is with one model."""
 
     model_id: str
+    revision: str = ""
     loaded: bool = False
     ready_spans: tuple[Span, ...] = ()
     failed_spans: tuple[Span, ...] = ()
@@ -107,39 +151,68 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     error: str | None = None
 
 
+class ModelReport(Struct, frozen=True, kw_only=True):
+    """What became of the frames of one of the node's own models."""
+
+    status: ModelStatus | None = None
+    """None until it is in service."""
+    traffic: Traffic = field(default_factory=Traffic)
+    failed_frames: int = 0
+    failure: str | None = None
+    """Why the last of them failed."""
+    delay: str | None = None
+    """Why frames are waiting, if any are."""
+    rerun_frames: int = 0
+    latency_counts: tuple[int, ...] = ()
+    """Delivered frames in each of `LATENCY_BUCKETS_S`, not cumulative."""
+    queue_depths: dict[str, int] = {}
+
+
 class WorkerReport(Struct, frozen=True, kw_only=True, tag=True):
     """Sent each period, and at once when a stage or link changes. Counts are since the last."""
 
-    own: ModelStatus | None = None
-    served: ModelStatus | None = None
-    head_silent_s: float | None = None
-    """Since the served head was last heard on the tensor link."""
+    models: dict[str, ModelReport] = {}
+    """By name. One that was removed stays until its last frame is answered."""
+    served: dict[str, tuple[ModelStatus, ...]] = {}
+    """By head."""
+    head_silent_s: dict[str, float] = {}
+    """Since each served head was last heard on the tensor link."""
     links: tuple[Link, ...] = ()
     """Those that are alive and measured. A leased peer that is missing cannot be reached."""
     link_errors: dict[str, str] = {}
     """By peer, why it cannot be reached."""
-    traffic: Traffic = field(default_factory=Traffic)
-    failed_frames: int = 0
     served_frames: int = 0
     """Computed for another head."""
     served_failures: int = 0
-    failure: str | None = None
-    """Why the last of `failed_frames` and `served_failures` failed."""
-    delay: str | None = None
-    """Why the own model's frames are waiting, if any are."""
+    served_failure: str | None = None
+    """Why the last of them failed."""
+    serving_frames: int = 0
+    """Other heads' frames that are here now."""
     refused_clients: int = 0
-    rerun_frames: int = 0
-    latency_counts: tuple[int, ...] = ()
-    """Delivered frames in each of `LATENCY_BUCKETS_S`, not cumulative."""
     stage_frames: int = 0
     """Computed on this node, for any head."""
     stage_compute_s: float = 0.0
-    queue_depths: dict[str, int] = {}
+
+
+class ModelLoading(Struct, frozen=True, tag=True):
+    """Sent before an own model's file is read, so that a crash can be blamed on it."""
+
+    name: str
+    settings: ModelSettings
+
+
+class ModelInService(Struct, frozen=True, tag=True):
+    """From now on, this revision takes the frames for this name."""
+
+    name: str
+    revision: Revision
+    profile: ModelProfile
 
 
 class Profiled(Struct, frozen=True, tag=True):
-    """The own model's profile: once it is timed, and again when real frames correct it."""
+    """Real frames have corrected a revision's profile."""
 
+    revision: str
     profile: ModelProfile
 
 
@@ -167,10 +240,5 @@ class RunStuck(Struct, frozen=True, tag=True):
     """Set if the run was not a frame's, but part of timing this model."""
 
 
-class ModelRefused(Struct, frozen=True, tag=True):
-    """The own model cannot be used. The worker stays up and gives each frame this error."""
-
-    error: str
-
-
-WorkerEvent = WorkerReport | Profiled | Trying | Survived | RunStuck | ModelRefused
+ModelEvent = ModelLoading | ModelInService | ModelRefused | Profiled
+WorkerEvent = WorkerReport | ModelEvent | Trying | Survived | RunStuck

@@ -1,19 +1,21 @@
 """What a worker's parts share: settings, threads, the store, and the line to control."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from placerd.pipeline.engines.run_watch import RunWatch
+from placerd.pipeline.engines.stages import return_free_memory
 from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.store import ModelStore
-from placerd.pipeline.protocol.messages import Orders, WorkerEvent, WorkerSettings
+from placerd.pipeline.protocol.messages import Orders, RunSettings, WorkerEvent, WorkerSettings
 from placerd.pipeline.runtime.memory_budget import MemoryBudget
 from placerd.pipeline.runtime.pool import SharedClock, ThreadPool
-from placerd.pipeline.runtime.tally import Tally
+from placerd.pipeline.runtime.tally import BoardTally
 
 T = TypeVar("T")
 
@@ -34,9 +36,9 @@ class WorkerContext:
         self.emit = emit
         self.report_soon = report_soon
         self.orders = Orders()
-        self.tally = Tally()
+        self.tally = BoardTally()
         self.memory = MemoryBudget(settings.node)
-        self.watch = RunWatch(settings.max_run_s)
+        self.watches: dict[float | None, RunWatch] = {}
         self.store = ModelStore(Path(settings.state_dir) / "models", settings.model_cache_bytes)
         self.clock = SharedClock()
         self.compute = ThreadPool("compute")
@@ -44,6 +46,10 @@ class WorkerContext:
         self.coder = ThreadPool("coder")
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loads = 0
+
+    def watch(self, settings: RunSettings) -> RunWatch:
+        """What ends a model's runs at its own limit."""
+        return self.watches.setdefault(settings.max_run_s, RunWatch(settings.max_run_s))
 
     def check_timeable(self, model_id: str) -> None:
         """Raise ModelError for a model whose timing hung an earlier worker."""
@@ -59,6 +65,16 @@ class WorkerContext:
         finally:
             self._loads -= 1
             self.links.set_busy(self._loads > 0)
+
+    def free_memory_soon(self) -> None:
+        """A model has been let go. Its parts refer to each other, so only a collection frees it."""
+
+        def free() -> None:
+            gc.collect()
+            return_free_memory()
+
+        # Behind any build that the model had begun, and off the loop: ending a session takes time.
+        asyncio.get_running_loop().call_soon(self._loader.submit, free)
 
 
 def reason_for(error: Exception) -> str:

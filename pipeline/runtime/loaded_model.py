@@ -24,10 +24,11 @@ from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.engine_setup import EngineSetup
-from placerd.pipeline.protocol.messages import ModelStatus, Survived, Trying
+from placerd.pipeline.protocol.messages import ModelStatus, RunSettings, Survived, Trying
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors
 from placerd.pipeline.runtime.pool import Stopwatch
+from placerd.pipeline.runtime.turns import Account
 
 log = logging.getLogger(__name__)
 
@@ -52,16 +53,21 @@ class LoadedModel:
         preprocessing: Preprocessing,
         context: WorkerContext,
         *,
+        settings: RunSettings | None = None,
         setup: EngineSetup = EngineSetup(),  # noqa: B008 (it is frozen)
         usual_s: float = 0.0,
         on_change: Callable[[], None] = lambda: None,
         on_damaged: Callable[[], None] = lambda: None,
     ) -> None:
+        settings = self.settings = settings or context.settings
         self.graph = graph
+        self.account = Account()
+        """For its turns on the compute threads."""
+        self._watch = context.watch(settings)
         self.setup = setup
         self._slots = threading.Semaphore(setup.parallel_frames)
         # One more thread decodes and packs frames while every slot is busy.
-        has_spare_thread = context.settings.threads is None and core_count() > 1
+        has_spare_thread = settings.threads is None and core_count() > 1
         context.compute.grow_to(setup.parallel_frames + has_spare_thread)
         self._preprocessing = preprocessing
         self._picture = pictures.picture_input(graph)
@@ -74,8 +80,8 @@ class LoadedModel:
         self._cache = StageCache(
             graph,
             setup,
-            providers=context.settings.providers,
-            spare_bytes=context.settings.session_cache_bytes,
+            providers=settings.providers,
+            spare_bytes=settings.session_cache_bytes,
         )
         context.memory.caches.add(self._cache)
         self._wanted: Sequence[Span] = ()
@@ -187,7 +193,7 @@ class LoadedModel:
         return FrameTensors(tensors, replace(frame.timings, stages=(*frame.timings.stages, sample)))
 
     def _watched(self, usual_s: float) -> Run:
-        return Run(self._context.watch, usual_s=usual_s, model_id=self.graph.model_id)
+        return Run(self._watch, usual_s=usual_s, model_id=self.graph.model_id)
 
     @contextlib.contextmanager
     def _on_trial(self, span: Span, frame_crc: int | None = None) -> Iterator[None]:
@@ -250,6 +256,8 @@ class LoadedModel:
     def _build_now(self, span: Span) -> None:
         """For the loader thread. Whether the stage fits is for the planner to say."""
         memory = self._context.memory
+        for cache in list(memory.caches):  # Other models' spare stages give way too.
+            cache.trim(wanted_bytes=self.graph.memory_bytes(span))
         with memory.working(self.graph.memory_bytes(span), insist=True), self._on_trial(span):
             self._cache.get(span)
 

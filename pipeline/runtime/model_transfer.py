@@ -24,15 +24,16 @@ MAX_UNANSWERED_WANTS = 4 * CHUNKS_UNDER_WAY
 
 
 class Uploads:
-    """The head's side. It sends the file that it has open, which may have been deleted since."""
+    """The head's side. It sends a file that it has open, which may have been deleted since."""
 
-    def __init__(self, file: StoredFile, *, on_damaged: Callable[[], None]) -> None:
-        self._file = file
+    def __init__(self, *, on_damaged: Callable[[], None]) -> None:
         self._on_damaged = on_damaged
         self._disk = ThreadPool("upload")
         self._unanswered: WeakKeyDictionary[PeerLink, int] = WeakKeyDictionary()
 
-    def answer(self, link: PeerLink, want: Want) -> None:
+    def answer(self, link: PeerLink, want: Want, file: StoredFile, *, frames: int = 0) -> None:
+        """Up to `frames` of the link's unsent messages are frames, and not the peer's doing."""
+
         def send(chunk: bytes | Exception) -> None:
             self._unanswered[link] -= 1
             if isinstance(chunk, ModelDamagedError):
@@ -40,20 +41,21 @@ class Uploads:
             elif isinstance(chunk, Exception):
                 link.close(f"cannot send it the model: {reason_for(chunk)}")
             else:
-                link.send(Chunk(self._file.model_id, want.offset), [chunk])
+                link.send(Chunk(file.model_id, want.offset), [chunk])
 
         self._unanswered[link] = self._unanswered.get(link, 0) + 1
-        if self._unanswered[link] + link.unsent_messages > MAX_UNANSWERED_WANTS:
+        if self._unanswered[link] + link.unsent_messages > MAX_UNANSWERED_WANTS + frames:
             link.close("it asked for too much of the model at once")
         else:
-            self._disk.run(lambda: self._read(want.offset), send)
+            self._disk.run(lambda: _read(file, want.offset), send)
 
-    def _read(self, offset: int) -> bytes:
-        if offset >= len(self._file.content):
-            raise PlacerdError(f"the model has no chunk at {offset}")
-        if offset == 0:
-            self._file.verify()
-        return self._file.chunk(offset)
+
+def _read(file: StoredFile, offset: int) -> bytes:
+    if offset >= len(file.content):
+        raise PlacerdError(f"the model has no chunk at {offset}")
+    if offset == 0:
+        file.verify()
+    return file.chunk(offset)
 
 
 class Download:
@@ -96,5 +98,5 @@ class Download:
         self._stored_bytes = stored_bytes
         limit = min(stored_bytes + CHUNKS_UNDER_WAY * CHUNK_BYTES, self._offer.size_bytes)
         while self._asked_bytes < limit:
-            self._ask(Want(self._asked_bytes))
+            self._ask(Want(self._asked_bytes, self._offer.model_id))
             self._asked_bytes += CHUNK_BYTES

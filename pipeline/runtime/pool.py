@@ -5,8 +5,9 @@ import contextlib
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from queue import SimpleQueue
 from typing import Any, Self, TypeVar
+
+from placerd.pipeline.runtime.turns import Account, FairQueue
 
 T = TypeVar("T")
 
@@ -19,25 +20,38 @@ class ThreadPool:
     def __init__(self, name: str) -> None:
         self._name = name
         self._loop = asyncio.get_running_loop()
-        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._jobs: FairQueue[_Job] = FairQueue()
+        self._common = Account()
         self._then_by_thread: dict[int, Callable[[Any], None]] = {}
         self._size = self._unfinished = 0
-        self._put_off: list[_Job] | None = None
+        self._put_off: list[tuple[_Job, Account | None]] | None = None
         self._pausing, self._is_idle = asyncio.Lock(), asyncio.Event()
         self.grow_to(1)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
 
     def grow_to(self, size: int) -> None:
         while self._size < size:
             self._size += 1
             threading.Thread(target=self._serve, name=self._name, daemon=True).start()
 
-    def run(self, work: Callable[[], T], then: Callable[[T | Exception], None]) -> None:
-        """Run `work` on a thread, and `then` back on the loop, with its result or its error."""
+    def run(
+        self,
+        work: Callable[[], T],
+        then: Callable[[T | Exception], None],
+        account: Account | None = None,
+    ) -> None:
+        """Run `work` on a thread, and `then` back on the loop, with its result or its error.
+
+        Accounts that have work waiting get equal time on the threads.
+        """
         if self._put_off is None:
             self._unfinished += 1
-            self._jobs.put((work, then))
+            self._jobs.put((work, then), account or self._common)
         else:
-            self._put_off.append((work, then))
+            self._put_off.append(((work, then), account))
 
     async def drained(self) -> None:
         """Wait for all that has been handed over so far."""
@@ -56,8 +70,8 @@ class ThreadPool:
                 yield
             finally:
                 self._put_off = None
-                for job in put_off:
-                    self.run(*job)
+                for job, account in put_off:
+                    self.run(*job, account)
 
     def give_up(self, thread_id: int, error: Exception) -> None:
         """If that thread is one of these, its work will never return: answer with `error`."""
@@ -66,7 +80,7 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while True:
-            self._run_one(*self._jobs.get())
+            self._jobs.serve_next(lambda job: self._run_one(*job))
 
     def _run_one(self, work: Callable[[], object], then: Callable[[object], None]) -> None:
         self._then_by_thread[threading.get_ident()] = then

@@ -9,12 +9,48 @@ from msgspec.structs import replace
 
 from placerd.core.observation import HopSample, StageSample, Traffic
 from placerd.pipeline.protocol.link_messages import FrameTimings
-from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S, WorkerReport
+from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S, ModelReport, WorkerReport
 
 Sample = TypeVar("Sample", StageSample, HopSample)
 
 
+class BoardTally:
+    """What belongs to none of the node's own models alone."""
+
+    def __init__(self) -> None:
+        self._served_failure: str | None = None
+        self._start()
+
+    def note_served_failure(self, reason: str) -> None:
+        self._served_failure = reason
+        self._served_failures += 1
+
+    def note_computed(self, timings: FrameTimings) -> None:
+        self._stage_frames += 1
+        self._stage_compute_s += timings.stages[-1].wall_s
+
+    def take(self) -> WorkerReport:
+        """A report that holds the counts, which then start again."""
+        report = WorkerReport(
+            served_frames=self.served_frames,
+            served_failures=self._served_failures,
+            served_failure=self._served_failure,
+            refused_clients=self.refused_clients,
+            stage_frames=self._stage_frames,
+            stage_compute_s=self._stage_compute_s,
+        )
+        self._start()
+        return report
+
+    def _start(self) -> None:
+        self.served_frames = self.refused_clients = self._served_failures = self._stage_frames = 0
+        self._served_failure = None
+        self._stage_compute_s = 0.0
+
+
 class Tally:
+    """The frames of one of the node's own models, through all its swaps."""
+
     def __init__(self) -> None:
         self._blocked_since_s: float | None = None
         self._failure: str | None = None
@@ -27,17 +63,14 @@ class Tally:
             self._blocked_s += now_s - self._blocked_since_s
         self._blocked_since_s = now_s if blocked else None
 
-    def note_failed(self, reason: str, *, served: bool = False) -> None:
-        """`served`: the frame was another head's."""
+    def note_failed(self, reason: str) -> None:
         self._failure = reason
-        if served:
-            self._served_failures += 1
-        else:
-            self._failed_frames += 1
+        self._failed_frames += 1
 
-    def note_computed(self, timings: FrameTimings) -> None:
-        self._stage_frames += 1
-        self._stage_compute_s += timings.stages[-1].wall_s
+    def forget_samples(self) -> None:
+        """The stages and hops so far were those of a model that has been swapped out."""
+        self._stages: dict[Hashable, StageSample] = {}
+        self._hops: dict[Hashable, HopSample] = {}
 
     def note_delivered(self, timings: FrameTimings, latency_s: float) -> None:
         self._latency_s += latency_s
@@ -48,7 +81,7 @@ class Tally:
             key = (hop.sender, hop.receiver, hop.split, hop.codec)
             _add(self._hops, key, hop, "wire_bytes", "encode_s", "decode_s")
 
-    def take(self) -> WorkerReport:
+    def take(self) -> ModelReport:
         """A report that holds the counts, which then start again."""
         self.note_blocked(self._blocked_since_s is not None)
         now_s = time.monotonic()
@@ -61,30 +94,23 @@ class Tally:
             stages=tuple(self._stages.values()),
             hops=tuple(self._hops.values()),
         )
-        report = WorkerReport(
+        report = ModelReport(
             traffic=traffic,
             failed_frames=self._failed_frames,
-            served_frames=self.served_frames,
-            served_failures=self._served_failures,
             failure=self._failure,
-            refused_clients=self.refused_clients,
             rerun_frames=self.rerun_frames,
             latency_counts=tuple(self._latency_counts),
-            stage_frames=self._stage_frames,
-            stage_compute_s=self._stage_compute_s,
         )
         self._start(now_s)
         return report
 
     def _start(self, now_s: float) -> None:
-        self.offered_frames = self.rerun_frames = self.served_frames = self.refused_clients = 0
-        self._failed_frames = self._served_failures = self._stage_frames = 0
+        self.offered_frames = self.rerun_frames = self._failed_frames = 0
         self._failure = None
         self._started_s = now_s
-        self._blocked_s = self._latency_s = self._stage_compute_s = 0.0
+        self._blocked_s = self._latency_s = 0.0
         self._latency_counts = [0] * (len(LATENCY_BUCKETS_S) + 1)
-        self._stages: dict[Hashable, StageSample] = {}
-        self._hops: dict[Hashable, HopSample] = {}
+        self.forget_samples()
 
 
 def _add(totals: dict[Hashable, Sample], key: Hashable, sample: Sample, *fields: str) -> None:

@@ -4,15 +4,24 @@ import asyncio
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Annotated
+from typing import Protocol
 
 import msgspec
-from msgspec import Meta, Struct
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.link.connection import Connection, accept_for_ever
 from placerd.pipeline.protocol import wire_arrays
+from placerd.pipeline.protocol.client_messages import (
+    Delayed,
+    Error,
+    FrameHeader,
+    FrameResult,
+    Goodbye,
+    NamedFrame,
+    Question,
+    Request,
+    Started,
+)
 from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES
 from placerd.pipeline.protocol.wire_arrays import Layout, Tensors
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
@@ -28,50 +37,38 @@ MAX_UNSENT_SHARE = 0.25  # Of the budget for results.
 # are waiting for what it holds.
 MAX_STALL_S = 5.0
 
-Screen = Callable[[Layout], int]
-"""Raises PlacerdError for a wrong frame; else gives the bytes that its run is known to need."""
+
+_DECODER = msgspec.json.Decoder(Request)
 
 
-class _ClientMessage(Struct, frozen=True, tag=str.lower):
-    pass
+class Recipient(Protocol):
+    """One revision of a model. A frame goes to the one that judged its header."""
+
+    def screen(self, layout: Layout) -> int:
+        """Raises PlacerdError for a wrong frame; else gives the bytes that its run will need."""
+
+    def take(self, job: "Job") -> None: ...
 
 
-class FrameHeader(_ClientMessage, frozen=True, tag="frame"):
-    id: Annotated[int, Meta(ge=0, le=1 << 62)]
-    arrays: tuple[tuple[str, str, tuple[int, ...]], ...]
+class Destination(Protocol):
+    """What a model's name stands for."""
+
+    name: str
+
+    def recipient(self) -> Recipient | None:
+        """None while the model is being loaded. Raises PlacerdError if it cannot be."""
+
+    def note_refused(self, reason: str) -> None: ...
 
 
-class Describe(_ClientMessage, frozen=True):
-    """Asks what the model takes and gives. It is answered like a frame, with JSON in an array."""
+class Models(Protocol):
+    def find(self, name: str | None) -> Destination:
+        """Raises PlacerdError if that names no model."""
 
-    id: Annotated[int, Meta(ge=0, le=1 << 62)]
+    def on_question(self, job: "Job", question: Question) -> None: ...
 
-
-class Started(_ClientMessage, frozen=True):
-    id: int
-
-
-class FrameResult(_ClientMessage, frozen=True, tag="result"):
-    id: int
-    arrays: Layout
-
-
-class Error(_ClientMessage, frozen=True):
-    id: int
-    reason: str
-
-
-class Delayed(_ClientMessage, frozen=True):
-    """Why frames are waiting, for the client to name if one times out."""
-
-    reason: str
-
-
-class Goodbye(_ClientMessage, frozen=True):
-    reason: str
-
-
-_DECODER = msgspec.json.Decoder(FrameHeader | Describe)
+    def pump(self) -> None:
+        """`has_room_for_results` may have become true again."""
 
 
 class Job:
@@ -104,9 +101,9 @@ class Job:
             self.caller.send(Started(self._id))
         self._stop_waiting()
 
-    def succeed(self, outputs: Tensors) -> None:
+    def succeed(self, outputs: Tensors, revision: str | None = None) -> None:
         layout, buffers = wire_arrays.pack(outputs)
-        self.caller.send(FrameResult(self._id, layout), buffers, more=True)
+        self.caller.send(FrameResult(self._id, layout, revision), buffers, more=True)
         if self.caller.is_open:
             self.caller.listener.sending.add(self.caller)
         self.drop()
@@ -125,7 +122,7 @@ class Job:
         self._waiting = False
 
 
-class Caller(Connection[FrameHeader | Describe]):
+class Caller(Connection[Request]):
     """One connection from a client."""
 
     def __init__(
@@ -139,6 +136,10 @@ class Caller(Connection[FrameHeader | Describe]):
         """When bytes last moved, in either direction."""
         self.announced: tuple[FrameHeader, int] | None = None
         """A frame whose body is left in the socket until it is let in, and that body's size."""
+        self.model_name: str | None = None
+        """Of the model that its latest frame is for."""
+        self.recipient: Recipient | None = None
+        """Of the frame whose body is arriving."""
         self.arriving_bytes = 0
         self._waiting_frames = 0
 
@@ -167,7 +168,8 @@ class Caller(Connection[FrameHeader | Describe]):
         if not self.unsent_messages:
             self.send(Delayed(reason))
 
-    def let_in(self, body_bytes: int) -> None:
+    def let_in(self, body_bytes: int, recipient: Recipient) -> None:
+        self.recipient = recipient
         self.announced, self.arriving_bytes, self.active_s = None, body_bytes, time.monotonic()
         self.count_waiting(0)
 
@@ -177,20 +179,22 @@ class Caller(Connection[FrameHeader | Describe]):
         self.send(Error(header.id, reason))
         self.count_waiting(0)
 
-    def on_header(self, header: FrameHeader | Describe, body_bytes: int) -> None:
+    def on_header(self, header: Request, body_bytes: int) -> None:
         if isinstance(header, FrameHeader):
             self.listener.announce(self, header, body_bytes)
             self.count_waiting(0)
         elif body_bytes:
-            self.on_garbage("a request to describe the model has no body")
+            self.on_garbage("a question about the models has no body")
 
-    def on_message(self, header: FrameHeader | Describe, body: memoryview) -> None:
-        if isinstance(header, Describe):
-            self.listener.on_describe(Job(self, header.id, {}))
+    def on_message(self, header: Request, body: memoryview) -> None:
+        if not isinstance(header, FrameHeader):
+            self.listener.models.on_question(Job(self, header.id, {}), header)
             return
+        recipient = self.recipient
+        assert recipient
         self.listener.end_arrival(self)
         inputs = wire_arrays.views(header.arrays, body)
-        self.listener.on_job(Job(self, header.id, inputs, len(body)))
+        recipient.take(Job(self, header.id, inputs, len(body)))
 
     def on_read(self, messages: int) -> None:
         self.active_s = time.monotonic()
@@ -211,33 +215,19 @@ class Caller(Connection[FrameHeader | Describe]):
 
 
 class ClientListener:
-    """Takes in callers, and hands their frames to `on_job` in turn, as memory allows.
+    """Takes in callers, and hands their frames to the models in turn, as memory allows."""
 
-    No frame gets in until `open`. `on_room` is called when `has_room_for_results` may have become
-    true again.
-    """
-
-    def __init__(
-        self,
-        context: WorkerContext,
-        *,
-        on_job: Callable[[Job], None],
-        on_describe: Callable[[Job], None],
-        on_room: Callable[[], None],
-    ) -> None:
-        self.on_job = on_job
-        self.on_describe = on_describe
-        self.queue: deque[Caller] = deque()
-        """Those whose announced frame is waiting to be let in."""
+    def __init__(self, context: WorkerContext, models: Models) -> None:
+        self.models = models
+        self._queue: deque[Caller] = deque()  # Their announced frames are waiting for memory.
+        self._early: list[Caller] = []  # Theirs are for a model that is still being loaded.
         self.sending: set[Caller] = set()
         """Those with results that they have not taken."""
-        self.paused = False
-        """Let no frame in for now."""
-        self._on_room = on_room
+        self.paused_by: set[object] = set()
+        """While it holds anything, no frame is let in."""
         self._memory, self._tally = context.memory, context.tally
         self._loop = asyncio.get_running_loop()
         self._callers: set[Caller] = set()
-        self._screen: Screen | None = None
         self._results_were_full = False
 
     @property
@@ -248,6 +238,13 @@ class ClientListener:
     def is_receiving(self) -> bool:
         return any(caller.arriving_bytes for caller in self._callers)
 
+    def is_receiving_for(self, recipient: Recipient) -> bool:
+        return any(caller.recipient is recipient for caller in self._callers)
+
+    def waiting_for(self, name: str) -> list[Caller]:
+        """Those whose announced frame is for this model, and has not been let in."""
+        return [caller for caller in (*self._queue, *self._early) if caller.model_name == name]
+
     def has_room_for_results(self) -> bool:
         self._results_were_full = self._memory.is_over_limit(self.unsent_bytes)
         return not self._results_were_full
@@ -255,12 +252,14 @@ class ClientListener:
     async def listen(self, listener_fd: int) -> None:
         await accept_for_ever(listener_fd, self._accept)
 
-    def open(self, screen: Screen) -> None:
-        self._screen = screen
+    def on_models_changed(self) -> None:
+        """A model has come into service, has been refused, or has gone."""
+        self._queue.extend(self._early)
+        self._early.clear()
         self._loop.call_soon(self._let_in_waiting)
 
     def tick(self, now_s: float) -> None:
-        if self.queue or self.paused or self._results_were_full:
+        if self._queue or self.paused_by or self._results_were_full:
             for caller in self._callers:
                 if caller.has_stalled(now_s):
                     caller.close("it holds memory that others are waiting for")
@@ -268,60 +267,64 @@ class ClientListener:
 
     def announce(self, caller: Caller, header: FrameHeader, body_bytes: int) -> None:
         """Let a frame in, refuse it, or queue it, from its header alone."""
-        if not self._settle(caller, header, body_bytes, in_turn=not self.queue):
+        if not self._settle(caller, header, body_bytes, in_turn=not self._queue):
             caller.announced = (header, body_bytes)
-            self.queue.append(caller)
+            self._queue.append(caller)
 
     def end_arrival(self, caller: Caller) -> None:
         self._memory.arriving_bytes -= caller.arriving_bytes
-        caller.arriving_bytes = 0
+        caller.arriving_bytes, caller.recipient = 0, None
 
     def end_sending(self, caller: Caller) -> None:
         self.sending.discard(caller)
         if self._results_were_full:
-            self._loop.call_soon(self._on_room)
+            self._loop.call_soon(self.models.pump)
 
     def release(self, held_bytes: int) -> None:
         self._memory.held_bytes -= held_bytes
-        if self.queue:
+        if self._queue:
             # By then, nothing refers to the frame any more.
             self._loop.call_soon(self._let_in_waiting)
 
     def forget(self, caller: Caller) -> None:
         self._callers.discard(caller)
         if caller.announced:
-            self.queue.remove(caller)
+            (self._early if caller in self._early else self._queue).remove(caller)
             caller.announced = None
         self.release(caller.arriving_bytes)
         self.end_arrival(caller)
         self.end_sending(caller)
 
     def _let_in_waiting(self) -> None:
-        while self.queue and (announced := self.queue[0].announced):
-            if not self._settle(self.queue[0], *announced, in_turn=True):
+        while self._queue and (announced := self._queue[0].announced):
+            if not self._settle(self._queue[0], *announced, in_turn=True):
                 return
-            self.queue.popleft()
+            self._queue.popleft()
 
     def _settle(
         self, caller: Caller, header: FrameHeader, body_bytes: int, *, in_turn: bool
     ) -> bool:
-        """False if the frame has to wait."""
+        """False if the frame has to wait for memory."""
+        model = None
         try:
+            model = self.models.find(header.model if isinstance(header, NamedFrame) else None)
+            caller.model_name = model.name
             wire_arrays.check_layout(header.arrays, body_bytes)
-            if self._screen is None:
-                return False
-            run_bytes = self._screen(header.arrays)
-            fits = self._memory.admits(body_bytes, run_bytes=run_bytes)
+            if (recipient := model.recipient()) is None:
+                caller.announced = (header, body_bytes)
+                self._early.append(caller)
+                return True
+            fits = self._memory.admits(body_bytes, run_bytes=recipient.screen(header.arrays))
         except PlacerdError as error:
-            self._tally.offered_frames += 1
-            self._tally.note_failed(reason_for(error))
+            if model:
+                model.note_refused(reason_for(error))
             caller.refuse(header, reason_for(error))
             return True
-        if not (fits and in_turn) or self.paused:
+        if not (fits and in_turn) or self.paused_by:
             return False
         self._memory.held_bytes += body_bytes
         self._memory.arriving_bytes += body_bytes
-        caller.let_in(body_bytes)
+        caller.let_in(body_bytes, recipient)
         return True
 
     def _accept(self, connection: socket.socket) -> None:

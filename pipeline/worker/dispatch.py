@@ -1,4 +1,4 @@
-"""The head's frames: each is sent down a route, kept until it is back, and answered once."""
+"""A model's frames: each is sent down a route, kept until it is back, and answered once."""
 
 import itertools
 import logging
@@ -20,14 +20,17 @@ from placerd.pipeline.protocol.link_messages import (
     Work,
     WorkResult,
 )
+from placerd.pipeline.protocol.messages import ModelOrders
 from placerd.pipeline.runtime import frame_tensors
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors, Packed
 from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
 from placerd.pipeline.runtime.memory_budget import NoRoomError
+from placerd.pipeline.runtime.tally import Tally
 from placerd.pipeline.worker import lanes
 from placerd.pipeline.worker.callers import ClientListener, Job
 from placerd.pipeline.worker.lanes import Lane
+from placerd.pipeline.worker.offers import Offers
 from placerd.pipeline.worker.router import NO_ROUTE, Router
 
 log = logging.getLogger(__name__)
@@ -60,16 +63,25 @@ class Dispatcher:
         model: LoadedModel,
         profile: ModelProfile,
         *,
+        name: str,
+        revision: str,
+        orders: ModelOrders,
+        tally: Tally,
         listener: ClientListener,
-        waiting: deque[Job],
+        offers: Offers,
         on_delivered: Callable[[Job, FrameTimings], None],
     ) -> None:
-        self.router = Router(context, model, profile)
+        self.router = Router(context, model, profile, orders)
+        self.waiting: deque[Job] = deque()
+        self.is_retired = False
+        """Another revision has the name, and what is measured here would mislead its planner."""
+        self._name, self._revision = name, revision
         self._on_delivered = on_delivered
         self._context = context
         self._model = model
+        self._tally = tally
         self._listener = listener
-        self._waiting = waiting
+        self._offers = offers
         self._oversized: deque[Job] = deque()  # Each waits until all other frames have gone.
         self._whole_s = profile.time_ms(0, profile.block_count) / 1000
         # From a random start, so that a late result for an earlier worker matches nothing.
@@ -83,11 +95,12 @@ class Dispatcher:
 
     def pump(self) -> None:
         """Start as many waiting frames as there is room for."""
-        if self._oversized or self._listener.paused:
+        if self in self._listener.paused_by:
             self._give_oversized_a_turn()
-        while self._waiting and not self._context.orders.hold and self._place(self._waiting[0]):
-            self._waiting.popleft()
-        self._context.tally.note_blocked(bool(self._waiting or self._listener.queue))
+        while self.waiting and not self.router.orders.hold and self._place(self.waiting[0]):
+            self.waiting.popleft()
+        if not self.is_retired:
+            self._tally.note_blocked(bool(self.waiting or self._listener.waiting_for(self._name)))
 
     def tick(self, now_s: float) -> None:
         for flight in self._flights.values():
@@ -96,6 +109,9 @@ class Dispatcher:
                 if flight.job.overstays >= MAX_OVERSTAYS:
                     flight.job.failure = OVERSTAYED
         self._recall(lambda lane: self._has_overstayed(lane, now_s), rest=True)
+
+    def awaits(self, ticket: int) -> bool:
+        return ticket in self._flights
 
     def admits_result(self, link: PeerLink, result: WorkResult, body_bytes: int) -> bool:
         """Whether a peer's result is still wanted, and there is memory to receive it."""
@@ -140,12 +156,12 @@ class Dispatcher:
 
     def _give_oversized_a_turn(self) -> None:
         """New frames stay out until those that need all the memory have had it, one by one."""
-        if self._waiting or self._flights or self._listener.is_receiving:
+        if self.waiting or self._flights or self._listener.is_receiving:
             return
         if not self._oversized:
-            self._listener.paused = False
-        elif not self._listener.unsent_bytes:
-            self._waiting.append(self._oversized.popleft())
+            self._listener.paused_by.discard(self)
+        elif not self._listener.unsent_bytes and self._context.compute.is_idle:
+            self.waiting.append(self._oversized.popleft())
 
     def _place(self, job: Job) -> bool:
         """Start a job or answer it with an error. False if it has to wait."""
@@ -164,7 +180,7 @@ class Dispatcher:
         return lane is not None
 
     def _reason_to_fail(self, job: Job) -> str | None:
-        if self._context.orders.routes == ():
+        if self.router.orders.routes == ():
             return NO_ROUTE
         if job.failure and self.router.home_obstacle():
             return job.failure
@@ -183,7 +199,8 @@ class Dispatcher:
             pool, step = self._context.compute, self._model.reserve(lane.stages[0])
         elif PICTURES_2 not in self._context.links.dialled[lane.peers[0]].features:
             step = self._model.prepare_for_old_peer
-        pool.run(partial(self._do_home_part, flight, step), partial(self._go_on, flight))
+        work, then = partial(self._do_home_part, flight, step), partial(self._go_on, flight)
+        pool.run(work, then, self._model.account if lane.home_span else None)
 
     def _do_home_part(self, flight: _Flight, step: Step | None) -> FrameTensors | Packed:
         """For a thread."""
@@ -217,7 +234,8 @@ class Dispatcher:
                 self._deliver(flight, outcome)
             elif isinstance(outcome, NoRoomError) and self._may_fit_alone(flight.job, outcome):
                 self._land(flight)
-                flight.job.runs_alone = self._listener.paused = True
+                flight.job.runs_alone = True
+                self._listener.paused_by.add(self)
                 self._oversized.append(flight.job)
             elif flight.lane.peers:
                 self._retry_at_home(flight, reason_for(outcome))
@@ -236,6 +254,9 @@ class Dispatcher:
         if link is None or not link.responsive:
             self._recall_one(flight, rest=False)
             return
+        if not self._offers.is_understood(link, self._revision):
+            self._recall_one(flight, rest=True)
+            return
         work = Work(
             ticket=flight.ticket,
             head=self._context.settings.node,
@@ -243,6 +264,7 @@ class Dispatcher:
             stages=lane.stages,
             position=len(lane.stages) - len(lane.peers),
             trail=packed.timings_over(link),
+            revision=self._revision,
         )
         link.send(work, packed.buffers, key=flight.ticket)
 
@@ -250,17 +272,18 @@ class Dispatcher:
         self._land(flight)
         now_s = flight.lane.progress_s = time.monotonic()
         try:
-            flight.job.succeed(outputs.tensors)
+            flight.job.succeed(outputs.tensors, self._revision)
         except PlacerdError as error:
             self._fail(flight.job, f"the outputs cannot be returned: {error}")
             return
         if flight.lane.peers:
             flight.lane.learn(outputs.timings, wait_s=flight.wait_s)
-        self._context.tally.note_delivered(outputs.timings, now_s - flight.started_s)
+        timings = FrameTimings() if self.is_retired else outputs.timings
+        self._tally.note_delivered(timings, now_s - flight.started_s)
         self._on_delivered(flight.job, outputs.timings)
 
     def _fail(self, job: Job, reason: str) -> None:
-        self._context.tally.note_failed(reason)
+        self._tally.note_failed(reason)
         job.fail(reason)
 
     def _retry_at_home(self, flight: _Flight, reason: str) -> None:
@@ -277,7 +300,7 @@ class Dispatcher:
         if lane.retired_s is not None:
             return over(lane.retired_s, RETIRED_PATIENCE)
         # A peer gets the time to end a run itself.
-        return over(lane.progress_s + (self._context.settings.max_run_s or 0.0), STUCK_PATIENCE)
+        return over(lane.progress_s + (self._model.settings.max_run_s or 0.0), STUCK_PATIENCE)
 
     def _recall(self, affected: Callable[[Lane], bool], *, rest: bool = False) -> None:
         # The newest first, because each goes to the front of the queue.
@@ -291,8 +314,8 @@ class Dispatcher:
             link.withdraw(flight.ticket)
         if rest:
             flight.lane.resting_until_s = time.monotonic() + REST_AFTER_REFUSAL_S
-        self._context.tally.rerun_frames += 1
-        self._waiting.appendleft(flight.job)
+        self._tally.rerun_frames += 1
+        self.waiting.appendleft(flight.job)
 
     def _land(self, flight: _Flight) -> None:
         del self._flights[flight.ticket]

@@ -38,7 +38,10 @@ class Reprofiler:
         model: LoadedModel,
         profile: ModelProfile,
         preprocessing: Preprocessing,
+        *,
+        revision: str,
     ) -> None:
+        self._revision = revision
         self._preprocessing = preprocessing
         self._context = context
         self._model = model
@@ -62,7 +65,7 @@ class Reprofiler:
             if await asyncio.to_thread(self._differs, frame):
                 rest_s = REST_AFTER_MEASURING_S
                 self._profile = await self._context.load(lambda: self._measure(frame))
-                self._context.emit(Profiled(self._profile))
+                self._context.emit(Profiled(self._revision, self._profile))
         except NoRoomError:
             log.debug("too little memory to measure the model with a real frame")
         except (PlacerdError, MemoryError) as error:
@@ -80,7 +83,7 @@ class Reprofiler:
             return any(max(ratio, 1 / ratio) > TOLERATED_RATIO for ratio in ratios)
 
     def _measure(self, frame: Tensors) -> ModelProfile:
-        settings, graph = self._context.settings, self._graph
+        settings, graph = self._model.settings, self._graph
         with self._context.memory.working(self._measuring_bytes(frame)):
             return profiler.remeasure_transfers(
                 self._profile,

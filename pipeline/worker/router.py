@@ -5,6 +5,7 @@ import time
 from placerd.core.plan import CODECS_BY_PRECISION, Route, Stage
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.engines.memory import available_bytes
+from placerd.pipeline.protocol.messages import ModelOrders
 from placerd.pipeline.runtime.context import WorkerContext
 from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.worker.lanes import Lane
@@ -15,23 +16,25 @@ STANDBY_MEMORY_SHARE = 0.25
 
 
 class Router:
-    def __init__(self, context: WorkerContext, model: LoadedModel, profile: ModelProfile) -> None:
+    def __init__(
+        self, context: WorkerContext, model: LoadedModel, profile: ModelProfile, orders: ModelOrders
+    ) -> None:
         self._context = context
         self._model = model
         self._node = context.settings.node
         self._whole = (0, profile.block_count)
         self._whole_bytes = profile.memory_bytes(*self._whole)
         self._standby = self._whole_bytes <= min(
-            context.settings.session_cache_bytes, STANDBY_MEMORY_SHARE * available_bytes()
+            model.settings.session_cache_bytes, STANDBY_MEMORY_SHARE * available_bytes()
         )
         self._falling_back = False
         self.home = Lane((Stage(self._node, *self._whole),), self._node)
         self._planned: list[Lane] = []
         self._retired: list[Lane] = []
-        self.follow_orders()
+        self.follow_orders(orders)
 
-    def follow_orders(self) -> None:
-        orders = self._context.orders
+    def follow_orders(self, orders: ModelOrders) -> None:
+        self.orders = orders
         known = {lane.stages: lane for lane in (*self._retired, *self._planned, self.home)}
         shares: dict[Lane, float] = {}
         for route in filter(self._is_allowed, orders.routes or ()):
@@ -83,7 +86,7 @@ class Router:
 
     def _is_allowed(self, route: Route) -> bool:
         """The planner keeps to these settings too, but a user's data must not depend on that."""
-        orders = self._context.orders
+        orders = self.orders
         sends_inputs = route.split(self._node) < self._model.graph.first_split_past_inputs
         if orders.keep_input_local and sends_inputs:
             return False
@@ -91,7 +94,7 @@ class Router:
         return all(stage.codec in codecs for stage in route.stages if stage.node != self._node)
 
     def _want_stages(self) -> None:
-        orders = self._context.orders
+        orders = self.orders
         planned = [lane.home_span for lane in self._planned if lane.home_span]
         whole = [self._whole] if self._falling_back or self._standby else []
         self._model.want(orders.prepare if orders.hold else [*planned, *orders.prepare, *whole])

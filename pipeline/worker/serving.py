@@ -1,94 +1,104 @@
-"""A worker as a peer: holds one head's model, and runs its stages of that head's frames."""
+"""A worker as a peer: holds other heads' models, and runs its stages of their frames."""
 
 import asyncio
-import logging
+from collections import defaultdict
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
-from placerd.pipeline.engines.setups import usual_setup
 from placerd.pipeline.link.link import PeerLink
-from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol.link_messages import (
     Broken,
     Chunk,
     Failed,
     ModelOffer,
     Refused,
-    Want,
     Work,
     WorkResult,
 )
-from placerd.pipeline.protocol.messages import ModelStatus, Timing
+from placerd.pipeline.protocol.messages import ModelStatus, Service
 from placerd.pipeline.runtime import frame_tensors
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import Packed
 from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
 from placerd.pipeline.runtime.memory_budget import MemoryBudget, NoRoomError
-from placerd.pipeline.runtime.model_transfer import Download
-from placerd.support.backoff import delays_s
-
-log = logging.getLogger(__name__)
+from placerd.pipeline.worker.guest import Guest
 
 # A head's windows keep it far below this.
 MAX_QUEUED_FRAMES = 64
-# Each try may have the whole model sent again.
-FIRST_LOAD_RETRY_S = 10.0
-MAX_LOAD_RETRY_S = 600.0
+# A head never withdraws an offer, so those that swaps have outdated are forgotten in the end.
+MAX_UNUSED_OFFERS = 128
 
 
 class PeerService:
     def __init__(self, context: WorkerContext) -> None:
         self.queued_frames = 0
         self._context = context
-        self._offers: WeakKeyDictionary[PeerLink, ModelOffer] = WeakKeyDictionary()
-        self._offer: ModelOffer | None = None
-        self._loading: asyncio.Task[None] | None = None
-        self._download: Download | None = None
-        self._model: LoadedModel | None = None
-        self._timing: Timing | None = None
-        self._error: str | None = None
+        self._offers: WeakKeyDictionary[PeerLink, dict[str, ModelOffer]] = WeakKeyDictionary()
+        self._guests: dict[tuple[str, str], Guest] = {}  # By head and revision.
+        # Models of one head come one at a time, which keeps the requests to it few.
+        self._downloading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
-    def status(self) -> ModelStatus | None:
-        service = self._context.orders.service
-        if service is None:
-            return None
-        if self._model is None:
-            return ModelStatus(model_id=service.model_id, error=self._error)
-        return replace(self._model.status, timing=self._timing)
+    def statuses(self) -> dict[str, tuple[ModelStatus, ...]]:
+        """By head, one for each service that control has ordered."""
+        statuses: dict[str, tuple[ModelStatus, ...]] = {}
+        for service in self._context.orders.services:
+            guest = self._guests.get((service.head, service.revision))
+            status = guest.status if guest else ModelStatus(model_id=service.model_id)
+            status = replace(status, revision=service.revision)
+            statuses[service.head] = (*statuses.get(service.head, ()), status)
+        return statuses
 
     @property
-    def head_link(self) -> PeerLink | None:
-        service = self._context.orders.service
-        return self._context.links.accepted.get(service.head) if service else None
+    def head_silent_s(self) -> dict[str, float]:
+        return {head: link.silent_s for head, link in self._head_links.items()}
+
+    @property
+    def _head_links(self) -> dict[str, PeerLink]:
+        heads = {service.head for service in self._context.orders.services}
+        return {head: link for head, link in self._context.links.accepted.items() if head in heads}
 
     def follow_orders(self) -> None:
-        """Hold the model that both control and the head name, if there is one."""
-        service, link = self._context.orders.service, self.head_link
-        offer = self._offers.get(link, self._offer) if link else self._offer
-        if not (service and offer and offer.model_id == service.model_id):
-            offer = None
-        if offer != self._offer:
-            self._switch_to(offer)
-        if service and self._model:
-            self._model.want(service.spans)
+        """Hold each model that both control and its head name."""
+        before, self._guests = self._guests, {}
+        for service in self._context.orders.services:
+            key = (service.head, service.revision)
+            guest = before.get(key)
+            offer = self._offer_for(service) or (guest.offer if guest else None)
+            if offer and offer.model_id == service.model_id:
+                if guest is None or guest.offer != offer:
+                    downloading = self._downloading[service.head]
+                    guest = Guest(self._context, service.head, offer, downloading=downloading)
+                guest.want(service.spans)
+                self._guests[key] = guest
+        if gone := [guest for key, guest in before.items() if self._guests.get(key) is not guest]:
+            for guest in gone:
+                guest.close()
+            self._context.free_memory_soon()
 
     def on_link_changed(self, link: PeerLink) -> None:
-        if link.dialled and not link.responsive and self.head_link:
-            self.head_link.send(Broken(link.peer))
+        if link.dialled and not link.responsive:
+            for head in self._head_links.values():
+                head.send(Broken(link.peer))
 
     def on_offer(self, link: PeerLink, offer: ModelOffer) -> None:
-        self._offers[link] = offer
+        offers = self._offers.setdefault(link, {})
+        offers.pop(offer.revision, None)
+        offers[offer.revision] = offer
+        unused = [revision for revision in offers if (link.peer, revision) not in self._guests]
+        for revision in unused[:-MAX_UNUSED_OFFERS]:
+            del offers[revision]
         self.follow_orders()
-        if self._download and link is self.head_link:
-            self._download.resume()
+        if (guest := self._guests.get((link.peer, offer.revision))) and guest.download:
+            guest.download.resume()
 
     def on_chunk(self, link: PeerLink, chunk: Chunk, body: memoryview) -> None:
-        if self._download and link is self.head_link:
-            self._download.take(chunk, body)
+        for guest in self._guests.values():
+            if guest.download and link is guest.head_link:
+                guest.download.take(chunk, body)
 
     def admits_work(self, link: PeerLink, work: Work, body_bytes: int) -> bool:
         """Whether to receive a frame's body. If not, its head has been told why."""
@@ -106,38 +116,51 @@ class PeerService:
         if reason := self._reason_to_refuse(link, work):
             self._refuse(work, reason)
             return
-        model, head = self._model, self.head_link
+        model, head = self._model_for(work), self._context.links.accepted[work.head]
         assert model
-        assert head
         self.queued_frames += 1
         memory = self._context.memory
         memory.held_bytes += len(body)
         step = model.reserve(work.stages[work.position])
         compute = partial(_compute, step, memory, head, work, body)
-        self._context.compute.run(compute, partial(self._pass_on, head, work, len(body)))
+        then = partial(self._pass_on, head, work, len(body))
+        self._context.compute.run(compute, then, model.account)
+
+    def _offer_for(self, service: Service) -> ModelOffer | None:
+        link = self._context.links.accepted.get(service.head)
+        return self._offers.get(link, {}).get(service.revision) if link else None
+
+    def _model_for(self, work: Work) -> LoadedModel | None:
+        guest = self._guests.get((work.head, work.revision))
+        guests = [guest] if guest else []
+        if not work.revision and work.position:
+            # A peer of 0.1.0 has left the revision out. Past the first stage, only weights count.
+            guests = [guest for (head, _), guest in self._guests.items() if head == work.head]
+        models = [g.model for g in guests if g.model and g.offer.model_id == work.model_id]
+        span = work.stages[work.position].span
+        return max(models, key=lambda model: model.is_ready(span), default=None)
 
     def _refuse(self, work: Work, reason: str) -> None:
         if head := self._context.links.accepted.get(work.head):
             head.send(Refused(work.ticket, reason))
 
     def _fail(self, work: Work, error: Exception) -> None:
-        self._context.tally.note_failed(reason_for(error), served=True)
+        self._context.tally.note_served_failure(reason_for(error))
         if head := self._context.links.accepted.get(work.head):
             head.send(Failed(work.ticket, reason_for(error)))
 
     def _reason_to_refuse(self, link: PeerLink, work: Work) -> str | None:
         orders, node = self._context.orders, self._context.settings.node
-        service = orders.service
-        if not service or service.head != work.head or not self.head_link:
+        if work.head not in self._head_links:
             return f"{node} does not serve {work.head}"
         path = [work.head, *(stage.node for stage in work.stages)]
         if path[work.position : work.position + 2] != [link.peer, node]:
             return f"the route does not lead from {link.peer} to {node}"
         if orders.shedding:
             return f"{node} is too hot"
-        if not self._model or self._model.graph.model_id != work.model_id:
+        if (model := self._model_for(work)) is None:
             return f"{node} has not loaded the model"
-        if not self._model.is_ready(work.stages[work.position].span):
+        if not model.is_ready(work.stages[work.position].span):
             return f"{node} has not built its stage"
         return None
 
@@ -178,60 +201,6 @@ class PeerService:
             head.send(
                 Refused(work.ticket, f"{self._context.settings.node} cannot reach {successor}")
             )
-
-    def _switch_to(self, offer: ModelOffer | None) -> None:
-        if self._loading:
-            self._loading.cancel()
-        if self._model:
-            self._model.want(())
-        self._offer = offer
-        self._model = self._timing = self._error = self._download = None
-        self._loading = asyncio.create_task(self._load_until_done(offer)) if offer else None
-        self._context.report_soon()
-
-    async def _load_until_done(self, offer: ModelOffer) -> None:
-        for delay_s in delays_s(FIRST_LOAD_RETRY_S, MAX_LOAD_RETRY_S):
-            try:
-                await self._load(offer)
-            except (PlacerdError, OSError, MemoryError) as error:
-                if self._error != reason_for(error):
-                    log.warning("cannot load the head's model: %s", reason_for(error))
-                self._error, self._download = reason_for(error), None
-            self._context.report_soon()
-            if self._model:
-                return
-            await asyncio.sleep(delay_s)
-
-    async def _load(self, offer: ModelOffer) -> None:
-        context, settings = self._context, self._context.settings
-        if not await asyncio.to_thread(context.store.has, offer.model_id):
-            log.info("receiving model %s (%.1f MB)", offer.model_id[:12], offer.size_bytes / 1e6)
-            self._download = Download(offer, self._ask_head)
-            await self._download.into(context.store)
-            self._download = None
-        graph = await context.load(lambda: context.store.open(offer.model_id, offer.input_shapes))
-        context.check_timeable(offer.model_id)
-        setup = await context.load(lambda: usual_setup(settings, graph))
-        span, time_ms = await context.load(
-            lambda: profiler.time_sample(
-                graph, threads=setup.lone_threads, providers=settings.providers, watch=context.watch
-            )
-        )
-        self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=context.orders.clock_ratio)
-        work = [estimate.work for estimate in graph.estimates]
-        self._model = LoadedModel(
-            graph,
-            offer.preprocessing,
-            context,
-            setup=setup,
-            usual_s=time_ms / 1000 * sum(work) / sum(work[slice(*span)]),
-            on_damaged=lambda: self._switch_to(self._offer),
-        )
-        self.follow_orders()
-
-    def _ask_head(self, want: Want) -> None:
-        if link := self.head_link:
-            link.send(want)
 
 
 def _compute(

@@ -7,7 +7,6 @@ import logging
 import os
 import threading
 import time
-from pathlib import Path
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -35,7 +34,7 @@ class Worker:
         self._settings = settings
         self._channel = channel
         self._loop = asyncio.get_running_loop()
-        self._report_due = asyncio.Event()
+        self._report_due, self._has_orders = asyncio.Event(), asyncio.Event()
         self._peer_links = PeerLinks(
             settings,
             on_change=self._on_link_changed,
@@ -50,12 +49,14 @@ class Worker:
 
     async def run(self) -> None:
         threading.Thread(target=self._take_orders, name="orders", daemon=True).start()
-        duties = [self._tick(), self._report(), self._peer_links.listen()]
+        await asyncio.gather(
+            self._tick(), self._report(), self._peer_links.listen(), self._take_clients()
+        )
+
+    async def _take_clients(self) -> None:
+        await self._has_orders.wait()  # They name the models.
         if self._settings.client_fd is not None:
-            duties.append(self._head.listener.listen(self._settings.client_fd))
-        if self._settings.model_path:
-            duties.append(self._head.load(Path(self._settings.model_path)))
-        await asyncio.gather(*duties)
+            await self._head.listener.listen(self._settings.client_fd)
 
     def _take_orders(self) -> None:
         try:
@@ -67,11 +68,12 @@ class Worker:
 
     def _follow(self, orders: Orders) -> None:
         self._context.orders = orders
-        unwanted = (self._settings.node, orders.service.head if orders.service else None)
+        unwanted = {self._settings.node, *(service.head for service in orders.services)}
         addresses = {name: at for name, at in orders.addresses.items() if name not in unwanted}
         self._peer_links.connect(addresses, probed=orders.leased)
         self._head.follow_orders()
         self._service.follow_orders()
+        self._has_orders.set()
 
     def _on_link_changed(self, link: PeerLink) -> None:
         if link.dialled:
@@ -103,8 +105,9 @@ class Worker:
             self._peer_links.tick(now_s, stall_s=now_s - due_s if now_s - due_s > TICK_S else 0.0)
             self._head.tick(now_s)
             self._context.memory.tick(now_s)
-            if stuck := self._context.watch.tick(now_s):
-                await self._exit_to_end(stuck)
+            for watch in list(self._context.watches.values()):
+                if stuck := watch.tick(now_s):
+                    await self._exit_to_end(stuck)
 
     async def _exit_to_end(self, run: Run) -> NoReturn:
         """No thread can be killed. The run's frame fails; clients send the others again."""
@@ -123,16 +126,14 @@ class Worker:
                 async with asyncio.timeout(self._settings.report_period_s):
                     await self._report_due.wait()
             self._report_due.clear()
-            head_link = self._service.head_link
             report = replace(
                 self._context.tally.take(),
-                delay=self._head.delay,
-                own=self._head.status,
-                served=self._service.status,
-                head_silent_s=head_link.silent_s if head_link else None,
+                models=self._head.take_reports(),
+                served=self._service.statuses,
+                head_silent_s=self._service.head_silent_s,
                 links=self._links(),
                 link_errors=self._peer_links.link_errors(),
-                queue_depths=self._head.queue_depths | {"serving": self._service.queued_frames},
+                serving_frames=self._service.queued_frames,
             )
             self._channel.send(report)
 

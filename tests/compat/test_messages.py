@@ -15,10 +15,9 @@ from placerd.daemon.commands.commands import parse_command
 from placerd.daemon.commands.gate import SignedCommand
 from placerd.daemon.mqtt.protocol import Announcement, LeaseOffer, Topics
 from placerd.pipeline.link.tls import make_context
-from placerd.pipeline.protocol import codecs, wire_arrays
+from placerd.pipeline.protocol import client_messages, codecs, wire_arrays
 from placerd.pipeline.protocol.link_messages import LinkMessage
 from placerd.pipeline.protocol.wire import Inbox, Outbox
-from placerd.pipeline.worker import callers
 from tests.compat.samples import FIXTURES, KEY, arrays, losses
 
 SIGNED = json.loads((FIXTURES / "mqtt/signed.json").read_text())
@@ -95,7 +94,7 @@ def test_a_tensor_link_header_is_read_whole(name):
 
 @pytest.mark.parametrize("name", frames("local-socket"))
 def test_a_local_socket_header_is_read_whole(name):
-    structs = (kind for kind in vars(callers).values() if hasattr(kind, "__struct_config__"))
+    structs = (k for k in vars(client_messages).values() if hasattr(k, "__struct_config__"))
     tagged = tuple(k for k in structs if k is not msgspec.Struct and k.__struct_config__.tag)
     header = received(name).header
     assert_nothing_lost(header, msgspec.json.decode(header, type=Union[tagged]))  # noqa: UP007

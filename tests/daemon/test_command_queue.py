@@ -7,8 +7,8 @@ from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config
 
 
-def make_queue(settings, head=None):
-    return CommandQueue(settings, head, config_path=None, status=dict, wake=lambda: None)
+def make_queue(settings, models=None):
+    return CommandQueue(settings, models, config_path=None, status=dict, wake=lambda: None)
 
 
 def test_commands_that_meet_a_stopping_daemon_are_refused():
@@ -27,7 +27,7 @@ def test_a_policy_that_cannot_start_leaves_no_override_behind():
         raise PlacerdError("it cannot start")
 
     settings, replies = Settings(Config()), []
-    commands = make_queue(settings, SimpleNamespace(policy=SimpleNamespace(use=use)))
+    commands = make_queue(settings, SimpleNamespace(use_policies=use))
     commands.submit(Set(policy="local", objective="energy"), replies.append)
     commands.submit(Set(target_fps=5), replies.append)
     commands.run_waiting(0)

@@ -173,7 +173,7 @@ def test_an_abandoned_stream_leaves_no_thread(client):
 
 @pytest.mark.parametrize(("order", "why"), [("shedding", "solo is too hot"), ("hold", ".*memory")])
 def test_a_timeout_says_why_and_its_late_result_answers_no_other_frame(node, expected, order, why):
-    wait_for(lambda: node.report.own)
+    wait_for(lambda: node.own.status)
     with node.client(timeout_s=2) as client:
         node.order(**{order: True})
         node.settle()
@@ -265,8 +265,8 @@ def test_a_client_is_turned_away_only_while_every_connection_is_busy(node, expec
         stack.callback(node.order, hold=False)
         for _ in range(MAX_CALLERS):
             stack.enter_context(RawClient(node.socket_path)).submit(FRAMES[0])
-        wait_for(lambda: node.report.queue_depths["waiting"] == MAX_CALLERS)
-        assert "making room" in node.report.delay
+        wait_for(lambda: node.own.queue_depths["waiting"] == MAX_CALLERS)
+        assert "making room" in node.own.delay
         with node.client() as client, pytest.raises(UnavailableError, match="128 connections"):
             client.infer(FRAMES[0])
     node.settle()

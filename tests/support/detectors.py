@@ -1,13 +1,12 @@
 """Small models that give a fixed answer in any exporter's layout, and a way to read them."""
 
-import msgspec
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from placerd.pipeline.describe import describe
 from placerd.pipeline.protocol.description import TaskSettings
-from placerd.pipeline.results import ResultReader
+from placerd.pipeline.result_decoder import ResultDecoder
 from tests.support import models
 
 # A picture of 512×256 goes into the input at half its size, 32 pixels down.
@@ -83,12 +82,7 @@ def save_model(path, outputs, metadata=None, *, shape=(1, 3, 192, 256), last="Id
 
 def reader_for(graph, **keys):
     """As a source would make it, but with no worker between it and the model."""
-
-    class Describer:
-        def describe(self):
-            return msgspec.to_builtins(describe(graph, TaskSettings(**keys)))
-
-    return ResultReader(Describer())
+    return ResultDecoder(describe(graph, TaskSettings(**keys)))
 
 
 def filled(polygon, shape):

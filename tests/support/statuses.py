@@ -1,6 +1,6 @@
 """Statuses and totals with something in every field."""
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from placerd.core.board import Fan
 from placerd.core.plan import Route
@@ -9,6 +9,7 @@ from placerd.core.problem import Problem
 from placerd.daemon.status.status import (
     DomainStatus,
     FrameStatus,
+    ModelState,
     ModelSummary,
     PeerStatus,
     PlanStatus,
@@ -85,7 +86,25 @@ def head_status(**changes):
         ready=True,
         sources={"default": SourceStatus(up=True, frames={"published": 90, "lost": 2})},
     )
-    return replace(status, **changes)
+    status = replace(status, **changes)
+    if status.model and "models" not in changes:
+        return replace(status, models={"default": model_state(status)})
+    return status
+
+
+def model_state(status, **changes):
+    """The state of a model that is as the status's own fields say."""
+    shared = set(ModelState.__struct_fields__) & set(Status.__struct_fields__)
+    state = ModelState(
+        **{key: getattr(status, key) for key in shared} | {"problems": (), "overrides": {}},
+        **asdict(status.model),
+        file=f"/models/{status.model.name}",
+        revision="cd34",
+        swapping=False,
+        swaps=0,
+        error=None,
+    )
+    return replace(state, **changes)
 
 
 def bare_status():

@@ -13,6 +13,10 @@ from placerd.core.observation import Traffic
 from placerd.core.plan import Plan
 from placerd.pipeline import Client
 from placerd.pipeline.protocol.messages import (
+    ModelInService,
+    ModelOrders,
+    ModelReport,
+    ModelSettings,
     Orders,
     Profiled,
     Service,
@@ -25,17 +29,22 @@ from placerd.support.child import Child
 from tests.support.waiting import wait_for
 
 KEY = b"k" * 32
+NAME = "default"
 
 
 class WorkerRig:
-    """One worker, and all that it has said."""
+    """One worker, and all that it has said. `model` is the file of the model `default`."""
 
     def __init__(self, name, folder, *, model=None, key=KEY, listener=None, **settings):
         self.name = name
         self.events = []
         self.report = WorkerReport()
-        self.profile = None
-        self.orders = Orders()
+        self.profile = self.revision = None
+        settings = {"threads": 1} | settings
+        own = {key: settings[key] for key in ModelSettings.__struct_fields__ if key in settings}
+        settings = {k: v for k, v in settings.items() if k in WorkerSettings.__struct_fields__}
+        models = {NAME: ModelOrders(settings=ModelSettings(path=str(model), **own))}
+        self.orders = Orders(models=models, single_model=NAME) if model else Orders()
         self.exits = []
         self.state_dir = Path(folder) / name
         self.socket_path = f"{folder}/{name}.sock"
@@ -50,20 +59,39 @@ class WorkerRig:
                 report_period_s=0.1,
                 client_fd=self._local.fileno(),
                 link_fd=self._listener.fileno(),
-                model_path=model and str(model),
                 cluster_key=key,
-                **{"threads": 1} | settings,
+                **settings,
             ),
             event_type=WorkerEvent,
             on_event=self._note,
             on_exit=self._note_exit,
             pass_fds=(self._local.fileno(), self._listener.fileno()),
         )
+        self.child.order(self.orders)
+
+    @property
+    def own(self):
+        """The latest report on the model `default`."""
+        return self.report.models.get(NAME, ModelReport())
+
+    @property
+    def served(self):
+        """The status of the first model that it serves."""
+        return next((models[0] for models in self.report.served.values()), None)
+
+    def service(self, spans=()):
+        """What a peer is ordered to do for the model `default`."""
+        revision = wait_for(lambda: self.revision, what="the head's profile")
+        return Service(
+            head=self.name, model_id=revision.model_id, revision=revision.id, spans=spans
+        )
 
     def _note(self, event):
         self.events.append(event)
         if isinstance(event, WorkerReport):
             self.report = event
+        elif isinstance(event, ModelInService) and event.name == NAME:
+            self.profile, self.revision = event.profile, event.revision
         elif isinstance(event, Profiled):
             self.profile = event.profile
 
@@ -72,6 +100,13 @@ class WorkerRig:
         self.exits.append(status)
 
     def order(self, **changes):
+        """Takes the fields of `Orders`, and those of `ModelOrders` for the model `default`."""
+        if own := {
+            key: changes.pop(key) for key in ModelOrders.__struct_fields__ if key in changes
+        }:
+            changes["models"] = self.orders.models | {
+                NAME: replace(self.orders.models[NAME], **own)
+            }
         self.orders = replace(self.orders, **changes)
         self.child.order(self.orders)
 
@@ -81,8 +116,11 @@ class WorkerRig:
     def reports(self, since=0):
         return [event for event in self.events[since:] if isinstance(event, WorkerReport)]
 
+    def own_reports(self, since=0):
+        return [report.models[NAME] for report in self.reports(since) if NAME in report.models]
+
     def traffic(self, since=0):
-        return sum((report.traffic for report in self.reports(since)), Traffic())
+        return sum((report.traffic for report in self.own_reports(since)), Traffic())
 
     def frames_on(self, node, since=0):
         return sum(stage.frames for stage in self.traffic(since).stages if stage.node == node)
@@ -128,15 +166,13 @@ def workers():
 
 def lease(head, *peers, via=None):
     """Do as control does once peers have accepted. `via` gives other addresses for them."""
-    model_id = wait_for(lambda: head.profile, what="the head's profile").model_id
+    service = head.service()
     addresses = {peer.name: peer.address for peer in peers} | (via or {})
     head.order(leased=tuple(addresses), addresses=addresses)
     for peer in peers:
-        peer.order(
-            service=Service(head=head.name, model_id=model_id, spans=()), addresses=addresses
-        )
+        peer.order(services=(service,), addresses=addresses)
     for peer in peers:
-        wait_for(lambda peer=peer: peer.report.served and peer.report.served.timing, what="timing")
+        wait_for(lambda peer=peer: peer.served and peer.served.timing, what="timing")
         wait_for(lambda peer=peer: head.link_to(peer.name), what="a link")
 
 
@@ -144,10 +180,10 @@ def prepare(head, peers, routes):
     plan = Plan(tuple(routes))
     head.order(prepare=plan.spans_on(head.name))
     for peer in peers:
-        peer.order(service=replace(peer.orders.service, spans=plan.spans_on(peer.name)))
+        peer.order(services=(head.service(plan.spans_on(peer.name)),))
 
     def is_ready(rig):
-        status = rig.report.own if rig is head else rig.report.served
+        status = rig.own.status if rig is head else rig.served
         return status and set(plan.spans_on(rig.name)) <= set(status.ready_spans)
 
     wait_for(lambda: all(map(is_ready, [head, *peers])), what="the stages")

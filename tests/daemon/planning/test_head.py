@@ -33,10 +33,11 @@ def test_a_head_that_has_cooled_down_has_a_route_at_once(head, paused):
     assert head.rollout.active.nodes == {"a"}
 
 
-def test_a_worker_that_comes_back_with_another_model_gets_a_plan_at_once(head):
+def test_a_model_that_is_swapped_in_gets_a_plan_at_once(head):
     settings = Settings(CONFIG)
     head.step(0, settings, PROFILE, {"a": COOL}, ())
     shorter = replace(make_profile((25.0, 25.0), (600, 800, 4)), model_id="1" * 64)
+    head.start_over()
     head.step(1, settings, shorter, {"a": COOL}, ())
     assert plan_fields("a", head)["plan"].split == 2
 

@@ -12,7 +12,7 @@ from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.profiling.profiler import profile_model
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.link_messages import FrameTimings
-from placerd.pipeline.protocol.messages import Orders, WorkerSettings
+from placerd.pipeline.protocol.messages import ModelOrders, ModelSettings, Orders, WorkerSettings
 from placerd.pipeline.protocol.wire_arrays import PICTURE
 from placerd.pipeline.runtime import loaded_model
 from placerd.pipeline.runtime.context import WorkerContext
@@ -73,13 +73,16 @@ def test_the_whole_model_is_no_fallback_if_it_does_not_fit_beside_the_planned_st
     tmp_path, monkeypatch
 ):
     async def scenario():
-        made = make_engine(tmp_path, lambda _graph: Orders(routes=(Route.cut("node", "b", 3, 4),)))
+        made = make_engine(tmp_path, lambda _graph: Orders())
         await ready_after_wanting(made, OLD)
         for module in (loaded_model, router):
             monkeypatch.setattr(
                 module, "available_bytes", lambda: made.graph.memory_bytes(WHOLE) - 1
             )
-        routes = router.Router(made._context, made, profile_model(made.graph))
+        orders = ModelOrders(
+            settings=ModelSettings(path=""), routes=(Route.cut("node", "b", 3, 4),)
+        )
+        routes = router.Router(made._context, made, profile_model(made.graph), orders)
         assert routes.open_lanes() == []
         assert "does not fit" in routes.home_obstacle()
 

@@ -25,7 +25,7 @@ def test_an_endless_run_fails_alone_on_a_head_and_on_a_peer(tmp_path):
             assert (before["output"][0], after["output"][0]) == (3, 5)
             head.settle()
             assert head.frames_on(node, since) == 2
-        assert any("max_run_s" in str(report.failure) for report in peer.reports())
+        assert any("max_run_s" in str(report.served_failure) for report in peer.reports())
         assert head.exits == peer.exits == []
 
 

@@ -14,7 +14,6 @@ from placerd.demo.rig.relay import Relay
 from placerd.pipeline.link import peer_links, tls
 from placerd.pipeline.protocol import wire
 from placerd.pipeline.protocol.link_messages import Hello, Ping
-from placerd.pipeline.protocol.messages import Service
 from placerd.support.addresses import Address
 from tests.support.load import Load
 from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
@@ -92,9 +91,9 @@ FAULTS = {
     "the head's link is a black hole": lambda bench: slowed(bench.to_a, 0),
     "the link between peers is a black hole": lambda bench: slowed(bench.a_to_b, 0),
     "a peer is too hot": lambda bench: ordered(bench.b, shedding=True),
-    "a peer's lease ends": lambda bench: ordered(bench.a, service=None),
+    "a peer's lease ends": lambda bench: ordered(bench.a, services=()),
     "a peer serves another head": lambda bench: ordered(
-        bench.a, service=replace(bench.a.orders.service, head="other")
+        bench.a, services=(replace(bench.a.orders.services[0], head="other"),)
     ),
 }
 
@@ -108,7 +107,7 @@ def test_frames_run_at_home_during_a_fault_and_on_the_route_again_after_it(bench
             bench.wait_until_home()
             load.wait_for_more()
         bench.wait_until_used("b")
-    assert sum(report.rerun_frames for report in bench.head.reports(since))
+    assert sum(report.rerun_frames for report in bench.head.own_reports(since))
 
 
 def test_a_killed_peers_frames_take_the_other_route_and_its_model_is_not_sent_again(bench):
@@ -158,13 +157,13 @@ def test_frames_leave_a_collapsed_link_once_the_plan_has(bench):
             since = bench.head.settle()
             bench.head.order(routes=(Route.whole("head", BLOCKS),))
             load.wait_for_more(300)
-            wait_for(lambda: any(report.rerun_frames for report in bench.head.reports(since)))
+            wait_for(lambda: any(report.rerun_frames for report in bench.head.own_reports(since)))
     wait_for(lambda: bench.head.link_to("a"))
 
 
 def test_a_peer_with_another_key_is_named_and_gets_nothing(bench):
     stranger = bench.start("stranger", key=b"x" * 32)
-    stranger.order(service=Service(head="head", model_id=bench.head.profile.model_id, spans=()))
+    stranger.order(services=(bench.head.service(),))
     orders = bench.head.orders
     addresses = orders.addresses | {"stranger": stranger.address, "c": bench.b.address}
     with ordered(bench.head, leased=tuple(addresses), addresses=addresses):
@@ -255,18 +254,18 @@ def test_a_model_transfer_resumes_after_a_lost_link_while_frames_run_at_home(tmp
             start("peer"),
             start("small", model_cache_bytes=1000),
         )
-        service = Service(head="head", model_id=wait_for(lambda: head.profile).model_id, spans=())
+        service = head.service()
         with (
             Relay(peer.address.port, rate_mbps=10) as relay,
             Load(head.socket_path, model) as load,
         ):
             addresses = {"peer": Address("127.0.0.1", relay.port), "small": small.address}
             head.order(leased=tuple(addresses), addresses=addresses)
-            peer.order(service=service)
-            small.order(service=service)
+            peer.order(services=(service,))
+            small.order(services=(service,))
             wait_for(lambda: relay.forwarded_bytes > 0.7 * size_bytes)
             relay.drop_connections()
             load.wait_for_more()
-            wait_for(lambda: peer.report.served and peer.report.served.timing)
+            wait_for(lambda: peer.served and peer.served.timing)
             assert relay.forwarded_bytes < 1.5 * size_bytes
-        wait_for(lambda: small.report.served and "model_cache_mb" in str(small.report.served.error))
+        wait_for(lambda: small.served and "model_cache_mb" in str(small.served.error))

@@ -11,12 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from placerd.pipeline import Client, FrameError
 from placerd.pipeline.engines.memory import RESERVE_BYTES
 from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.model.picture_files import decoding_bytes
-from placerd.pipeline.protocol.messages import Orders, WorkerSettings
+from placerd.pipeline.protocol.messages import (
+    ModelOrders,
+    ModelReport,
+    ModelSettings,
+    Orders,
+    WorkerSettings,
+)
 from placerd.pipeline.runtime import memory_budget
 from placerd.pipeline.runtime.context import WorkerContext
 from placerd.pipeline.worker import callers
@@ -34,11 +41,9 @@ class SmallHead:
         self.path = f"{folder}/s"
         self.most_held_bytes = self.most_unsent_bytes = 0
         self.running = True
-        self.head = None
-        self._model = model
-        self._settings = WorkerSettings(
-            node="small", state_dir=folder, threads=1, model_path=str(model)
-        )
+        self.report = ModelReport()
+        self._orders = ModelOrders(settings=ModelSettings(path=str(model), threads=1))
+        self._settings = WorkerSettings(node="small", state_dir=folder)
         self._listener = socket.create_server(self.path, family=socket.AF_UNIX, backlog=256)
 
     def available_bytes(self):
@@ -47,7 +52,11 @@ class SmallHead:
         return RESERVE_BYTES + ROOM_BYTES - used_bytes
 
     def hold(self, hold):
-        self.context.orders = Orders(hold=hold)
+        self._orders = replace(self._orders, hold=hold)
+
+    @property
+    def waiting_frames(self):
+        return self.report.queue_depths["waiting"]
 
     async def serve(self):
         links = PeerLinks(self._settings, on_change=print, on_payload=print)
@@ -57,9 +66,11 @@ class SmallHead:
         )
         head = HeadWorker(self.context)
         listening = asyncio.create_task(head.listener.listen(self._listener.detach()))
-        await head.load(self._model)
-        self.head = head
         while self.running:
+            if self.context.orders != (orders := Orders(models={"default": self._orders})):
+                self.context.orders = orders
+                head.follow_orders()
+            self.report = head.take_reports()["default"]
             head.tick(time.monotonic())
             self.unsent_bytes = head.listener.unsent_bytes
             self.most_held_bytes = max(self.most_held_bytes, self.context.memory.held_bytes)
@@ -79,7 +90,7 @@ def start(monkeypatch):
             thread.start()
             cleanup.callback(thread.join)
             cleanup.callback(setattr, node, "running", False)
-            wait_for(lambda: node.head and node.head.status.ready_spans)
+            wait_for(lambda: node.report.status and node.report.status.ready_spans)
             cleanup.callback(wait_for, lambda: not node.context.memory.held_bytes)
             return node
 
@@ -148,7 +159,7 @@ def test_waiting_frames_keep_to_their_budget_and_are_all_served(doubler):
     doubler.hold(True)
     with ThreadPoolExecutor(12) as pool:
         calls = [pool.submit(infer, doubler, vector(4, value)) for value in range(12)]
-        wait_for(lambda: doubler.head.queue_depths["waiting"] == 12)
+        wait_for(lambda: doubler.waiting_frames == 12)
         doubler.hold(False)
     assert [call.result()["output"][-1] for call in calls] == list(range(0, 24, 2))
     assert 8 * MIB <= doubler.most_held_bytes <= ROOM_BYTES / 4
@@ -163,7 +174,7 @@ def test_a_picture_that_fits_only_alone_is_served_once_the_others_have_gone(cnn)
         calls = []
         for frame in (picture, *[np.zeros((1024, 1024, 3), np.uint8)] * 4):
             calls.append(pool.submit(infer, cnn, frame))
-            wait_for(lambda: cnn.head.queue_depths["waiting"] == len(calls))
+            wait_for(lambda: cnn.waiting_frames == len(calls))
         cnn.hold(False)
     assert all(call.result() for call in calls)
     assert infer(cnn, models.random_frame())

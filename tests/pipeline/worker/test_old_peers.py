@@ -34,7 +34,7 @@ def names_sent(head, features, frame):
     context = tls.make_context(KEY, "default", server=True, aes=True)
     with socket.create_server(("127.0.0.1", 0)) as listener, RawClient(head.socket_path) as client:
         addresses = {"peer": Address(*listener.getsockname())}
-        head.order(addresses=addresses, routes=(Route.whole("peer", 4),))
+        head.order(leased=("peer",), addresses=addresses, routes=(Route.whole("peer", 4),))
         with context.wrap_socket(listener.accept()[0], server_side=True) as link:
             inbox, outbox = wire.Inbox(), wire.Outbox()
             outbox.put(msgspec.json.encode(Hello("peer", features)))

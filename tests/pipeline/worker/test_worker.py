@@ -10,7 +10,7 @@ from PIL import Image
 
 from placerd.core.plan import Route, Stage
 from placerd.pipeline import FrameError
-from placerd.pipeline.protocol.messages import Profiled, Trying
+from placerd.pipeline.protocol.messages import ModelInService, Profiled, Trying
 from tests.support.load import Load
 from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
 from tests.support.waiting import wait_for
@@ -80,7 +80,7 @@ def test_the_head_learns_what_each_stage_and_hop_of_a_long_route_cost(head, peer
     }
     assert all(hop.wire_bytes and hop.encode_s and hop.decode_s for hop in traffic.hops)
     assert traffic.latency_s > sum(stage.compute_s for stage in traffic.stages) > 0
-    assert sum(sum(report.latency_counts) for report in head.reports(since)) == 20
+    assert sum(sum(report.latency_counts) for report in head.own_reports(since)) == 20
     wait_for(lambda: sum(report.stage_frames for report in peers[1].reports(peer_since)) == 20)
     assert Trying(head.profile.model_id, (2, BLOCKS)) in peers[1].events
 
@@ -156,7 +156,8 @@ def test_the_profile_is_corrected_when_frames_turn_out_to_be_pictures(model):
         head = start("head", model=model)
         with head.client() as client:
             client.infer(file.getvalue())
-        wait_for(lambda: sum(isinstance(event, Profiled) for event in head.events) == 2)
-    made_up, real = (e.profile.transfers[0]["raw"] for e in head.events if isinstance(e, Profiled))
+        wait_for(lambda: any(isinstance(event, Profiled) for event in head.events))
+    profiles = (e.profile for e in head.events if isinstance(e, ModelInService | Profiled))
+    made_up, real = (profile.transfers[0]["raw"] for profile in profiles)
     assert made_up.wire_bytes > 3 * 32 * 32 * 4
     assert 0 < real.wire_bytes - len(file.getvalue()) < 200

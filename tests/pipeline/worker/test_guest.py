@@ -6,13 +6,13 @@ from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.link_messages import ModelOffer
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.pipeline.runtime.context import WorkerContext
-from placerd.pipeline.worker.serving import PeerService
+from placerd.pipeline.worker.guest import Guest
 
 
 def test_a_model_that_keeps_failing_is_fetched_ever_more_rarely(tmp_path, monkeypatch):
     delays_s = []
 
-    async def fail(_service, _offer):
+    async def fail(_guest):
         raise PlacerdError("it is damaged")
 
     async def sleep(delay_s):
@@ -23,11 +23,12 @@ def test_a_model_that_keeps_failing_is_fetched_ever_more_rarely(tmp_path, monkey
     async def scenario():
         settings = WorkerSettings(node="node", state_dir=str(tmp_path), threads=1)
         links = PeerLinks(settings, on_change=print, on_payload=print)
-        service = PeerService(WorkerContext(settings, links, emit=print, report_soon=lambda: None))
-        service._switch_to(ModelOffer("0" * 64, 1, {}, Preprocessing()))
+        context = WorkerContext(settings, links, emit=print, report_soon=lambda: None)
+        offer = ModelOffer("0" * 64, 1, {}, Preprocessing())
+        Guest(context, "head", offer, downloading=asyncio.Lock())
         await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
 
-    monkeypatch.setattr(PeerService, "_load", fail)
+    monkeypatch.setattr(Guest, "_load", fail)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     asyncio.run(scenario())
     assert delays_s == [10, 20, 40, 80, 160, 320, 600, 600]
