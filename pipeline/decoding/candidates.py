@@ -55,7 +55,7 @@ def read_candidates(
         sizes = found.corners[:, 2:] - found.corners[:, :2]
         finite = np.isfinite(sizes.sum(axis=1) + found.extras.sum(axis=1))
         (likely,) = np.nonzero(finite & (found.scores >= min_score))
-        likely = likely[_has_sound_size(sizes[likely])]
+        _check_sizes(sizes[likely], output)
     except _MisfitError as reason:
         raise output.misfit(layout, str(reason)) from None
     return found.take(likely[np.argsort(-found.scores[likely], kind="stable")[:max_count]])
@@ -198,14 +198,13 @@ def _check_scores(scores: Array) -> None:
         raise _MisfitError(f"it would have a score of {high if high > 1 + ROUNDING else low:.3g}")
 
 
-def _has_sound_size(sizes: Array) -> Array:
-    """A box that is inside out is dropped, but most of them cannot be."""
-    sound = np.asarray(np.minimum(sizes[:, 0], sizes[:, 1]) >= 0)
-    if 2 * np.count_nonzero(sound) < len(sizes):
+def _check_sizes(sizes: Array, output: DetectorOutput) -> None:
+    # YOLO26 does give such boxes until it is well trained, and Ultralytics passes them on.
+    inside_out = 0 if output.form.from_ultralytics else np.count_nonzero(sizes.min(axis=1) < 0)
+    if 2 * inside_out > len(sizes):
         raise _MisfitError("its boxes would be inside out")
-    if len(sizes) and sizes.max() < 1:
+    if len(sizes) and np.abs(sizes).max() < 1:
         raise _MisfitError("every box is a speck")
-    return sound
 
 
 def _extent(boxes: Array) -> float:

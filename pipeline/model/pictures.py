@@ -100,7 +100,9 @@ def as_tensor(picture: Image.Image, wanted: PictureInput, settings: Preprocessin
 
 def _margin(settings: Preprocessing) -> float:
     is_for_classifier = settings.antialias and settings.resize != "letterbox"
-    return CLASSIFIER_MARGIN_RATIO if is_for_classifier else USUAL_MARGIN_RATIO
+    # An export that says how it is fed is held to its exporter's own scores.
+    is_exact = settings.needs_new_peer
+    return CLASSIFIER_MARGIN_RATIO if is_for_classifier and not is_exact else USUAL_MARGIN_RATIO
 
 
 def _fit(picture: Image.Image, size: Size, settings: Preprocessing) -> Image.Image:

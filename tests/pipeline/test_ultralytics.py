@@ -10,7 +10,7 @@ from placerd.core.plan import Route, Stage
 from placerd.pipeline.model.picture_geometry import place
 from placerd.pipeline.results import ResultReader
 from tests.support.detectors import filled
-from tests.support.ultralytics_exports import EXPORTS, FOLDER, exported
+from tests.support.ultralytics_exports import EXPORTS, FOLDER, MIN_SCORE, exported
 from tests.support.workers import follow, lease, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -44,14 +44,18 @@ def compare(name, client, how):
         with Image.open(path) as picture:
             size = picture.size
         found = reader.read(client.infer(path.read_bytes()), name=photograph, size=size)
-        assert len(found) == len(expected) > 0
+        # Rounding decides on which side of the threshold the weakest findings fall.
+        least = MIN_SCORE + MAX_SCORE_ERROR if "box" in expected[0] else 0
         for index, theirs in enumerate(expected):
+            if theirs["score"] < least:
+                continue
             ours = take_nearest(found, theirs, size)
             assert ours["label"] == theirs["label"]
             assert ours["score"] == pytest.approx(theirs["score"], abs=MAX_SCORE_ERROR)
             errors.append(error_pixels(ours, theirs, size))
             if photograph in masks:
                 overlaps.append(overlap(ours["outline"], masks[photograph][index], size))
+        assert [ours for ours in found if ours["score"] > least + MAX_SCORE_ERROR] == []
     masked = f", masks overlap by {min(overlaps):.3f} or more" if overlaps else ""
     print(f"{name}, {how}: {len(errors)} findings, within {max(errors):.2f} pixels{masked}")
     assert max(errors) <= MAX_ERROR_PIXELS

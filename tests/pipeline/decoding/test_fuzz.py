@@ -76,8 +76,7 @@ def check(task, outputs, form, **keys):
     assert scores == sorted(scores, reverse=True)
     assert all(0 <= score <= 1 for score in scores)
     for box in (finding["box"] for finding in found if "box" in finding):
-        assert 0 <= box[0] <= box[2] <= 512
-        assert 0 <= box[1] <= box[3] <= 256
+        assert box == np.clip(box, 0, detectors.PICTURE * 2).tolist()
 
 
 @st.composite
