@@ -27,6 +27,8 @@ agent:
 
 pipeline:
   model: null                 # an ONNX file. A node with a model is a head; peers get it from there
+  engine: auto                # the fastest that agrees with onnxruntime; or onnxruntime, openvino
+  compute_precision: exact    # float16 lets an engine use half precision, if it passes the check
   parallel_frames: auto       # frames computed at once on this board
   threads: auto               # for each of them; a number alone means one frame at a time
   target_fps: null            # null is whatever the clients offer

@@ -1,5 +1,6 @@
 """What a board offers and what stands in placerd's way. It changes nothing."""
 
+import importlib.util
 import time
 from collections.abc import Iterator
 from typing import Literal
@@ -20,6 +21,7 @@ from placerd.core.board import Fan, Reading, ThrottleReason
 from placerd.core.errors import ConfigError, PlacerdError
 from placerd.core.problem import Problem
 from placerd.daemon.config.config import Config
+from placerd.daemon.config.models import models_of
 from placerd.daemon.config.secrets import read_key
 
 REPORT_VERSION = 1
@@ -162,6 +164,9 @@ def _host_problems(config: Config) -> list[Problem]:
     root = config.hardware.root
     problems = doctor_host.rival_problems(root) + doctor_host.wifi_problems(root)
     problems += doctor_host.word_size_problems() or doctor_host.library_problems("onnxruntime")
+    pipelines = [config.pipeline, *(model.pipeline for model in models_of(config).values())]
+    if importlib.util.find_spec("openvino") or any(p.engine == "openvino" for p in pipelines):
+        problems += doctor_host.library_problems("openvino")
     if config.agent.learn:
         problems += doctor_host.library_problems("torch")
     return problems

@@ -11,12 +11,14 @@ from placerd.core.objectives import target_met
 from placerd.core.problem import Problem
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.own_models import OwnModel
+from placerd.daemon.status.engines import engine_status
 from placerd.daemon.status.parts import plan_fields
 from placerd.daemon.status.readiness import STOPPING_CODES
 from placerd.daemon.status.status import ModelState
+from placerd.pipeline.protocol.messages import ModelReport
 
 
-def model_state(model: OwnModel, settings: Settings) -> ModelState:
+def model_state(model: OwnModel, settings: Settings, report: ModelReport | None) -> ModelState:
     record, goal = model.record, settings.goal(model.name)
     revision, profile = record.revision, record.profile
     file = Path((revision.settings if revision else model.settings).path)
@@ -46,6 +48,7 @@ def model_state(model: OwnModel, settings: Settings) -> ModelState:
         overrides=settings.overrides.get("models", {}).get(model.name, {}),
         frames=model.meter.status,
         problems=problems,
+        engine=engine_status(report.status if report else None),
     )
 
 

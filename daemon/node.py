@@ -13,6 +13,7 @@ from placerd.daemon.commands.settings import Settings
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.protocol import Following, Terms
 from placerd.daemon.own_models import OwnModels
+from placerd.pipeline.protocol.engine_setup import EngineReport
 from placerd.pipeline.protocol.messages import Orders
 
 
@@ -115,7 +116,9 @@ class Node:
         offer, terms = self.survey.lease, self.survey.terms
         if offer is None or terms is None:
             return None
-        banned, statuses = worker.banned(now_s), worker.report.served.get(offer.head, ())
+        banned, served = worker.banned(now_s), worker.report.served.get(offer.head, ())
+        # The race is of no use to the head, and would double each heartbeat.
+        statuses = [replace(status, engine=EngineReport()) for status in served]
         main = next((s for s in statuses if s.revision == terms.service.revision), None)
         return Following(
             head=offer.head,

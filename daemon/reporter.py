@@ -13,6 +13,7 @@ from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import Topics
 from placerd.daemon.node import Node
 from placerd.daemon.status import parts
+from placerd.daemon.status.engines import engine_problems, served_engines
 from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.problem_log import ProblemLog
 from placerd.daemon.status.readiness import reasons_not_ready
@@ -24,6 +25,7 @@ from placerd.daemon.status.status import (
     Status,
     Totals,
 )
+from placerd.pipeline.protocol.messages import WorkerReport
 from placerd.support.periodic import Cadence
 
 # Every state lists every peer, so a large cluster publishes less often to spare the broker.
@@ -74,8 +76,11 @@ class Reporter:
     def _status(self) -> Status:
         node, settings = self._node, self._node.settings
         lease, worker = node.survey.lease, node.worker
-        models = {name: model_state(model, settings) for name, model in node.models.by_name.items()}
-        links = worker.report.links if worker else ()
+        report = worker.report if worker else WorkerReport()
+        models = {
+            name: model_state(model, settings, report.models.get(name))
+            for name, model in node.models.by_name.items()
+        }
         status = Status(
             **parts.board_fields(node.name, node.guard.state, lease.head if lease else None),
             **self._main_fields(models.get(main_model(models) or "")),
@@ -88,11 +93,12 @@ class Reporter:
             broker_connected=self._broker.connected if self._broker else None,
             worker_pid=worker.child.pid if worker else None,
             peers=tuple(
-                parts.peer_statuses(node.name, node.survey, links, node.models.usable_nodes)
+                parts.peer_statuses(node.name, node.survey, report.links, node.models.usable_nodes)
             ),
             problems=tuple(dict.fromkeys(self._problems(models.values()))),
             models=models,
             sources=self._sources(),
+            served_engines=served_engines(report, models),
         )
         return msgspec.structs.replace(status, ready=not reasons_not_ready(status))
 
@@ -137,6 +143,8 @@ class Reporter:
         for part in (node.guard.board, node.worker, *models, node.survey, node.source):
             if part:
                 yield from part.problems
+        if node.worker:
+            yield from engine_problems(node.worker.report)
         if self._broker and (problem := self._broker.problem):
             yield problem
 

@@ -100,6 +100,18 @@ def _summary(status: Status) -> Iterator[Text]:
         yield from _sources(status)
     elif status.frames.computed_here:
         yield _text(f"{status.frames.computed_here} frames computed here.")
+    yield from _engines(status)
+
+
+def _engines(status: Status) -> Iterator[Text]:
+    for name, engine in status.engines.items():
+        racing = "; racing for a faster setup" if engine.is_racing else ""
+        yield _text(f"Model {name} runs on {engine.summary}{racing}")
+        for entry in engine.race:
+            speed = f"{entry.fps:.1f} frames/s, {entry.lone_ms:.1f} ms alone"
+            outcome = "; ".join(filter(None, (speed if entry.agrees else None, entry.note)))
+            yield _text(f"  raced {entry.summary}: {outcome}", "dim")
+        yield from (_text(f"  {note}", "yellow") for note in engine.notes)
 
 
 def _frames(status: Status) -> Iterator[Text]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from placerd.core.plan import Span
 from placerd.core.problem import Problem
+from placerd.daemon.children.engine_crashes import EngineCrashes
 from placerd.daemon.children.model_records import ModelRecord, Succession
 from placerd.daemon.children.stage_crashes import StageCrashes
 from placerd.daemon.children.worker_health import WorkerHealth
@@ -51,6 +52,7 @@ class WorkerHandle:
         self._settings = settings
         self._succession = Succession()
         self._crashes = StageCrashes()
+        self._engine_crashes = EngineCrashes()
         self._health = WorkerHealth()
         self._stuck: str | None = None
         self._wake = wake
@@ -126,6 +128,8 @@ class WorkerHandle:
         if isinstance(event, RunStuck) and event.timed_model_id:
             untimeable = self._settings.untimeable | {event.timed_model_id: event.reason}
             self._settings = replace(self._settings, untimeable=untimeable)
+        self._engine_crashes.note(event)
+        self._settings = replace(self._settings, engine_crashes=self._engine_crashes.reasons)
         if refusal := self._succession.note(event):
             self._events.append((time.monotonic(), refusal))
         self.child.settings = self._succession.brief(self._settings)

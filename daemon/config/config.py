@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 from placerd.core.observation import Objective
 from placerd.core.plan import Precision
 from placerd.pipeline.protocol.description import OutputLayout, Resize, ScoreKind
+from placerd.pipeline.protocol.engine_setup import ComputePrecision
 
 DEFAULT_CONFIG_PATH = Path("/etc/placerd/config.yaml")
 
@@ -59,6 +60,8 @@ class AgentConfig(Section, frozen=True):
 
 class PipelineConfig(Section, frozen=True):
     model: Path | None = None
+    engine: Literal["auto", "onnxruntime", "openvino"] = "auto"
+    compute_precision: ComputePrecision = "exact"
     threads: Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"] = "auto"
     parallel_frames: Annotated[int, Meta(ge=1, le=32)] | Literal["auto"] = "auto"
     target_fps: Positive | None = None

@@ -66,6 +66,8 @@ def models_of(config: Config) -> dict[str, ModelConfig]:
 
 def run_settings(pipeline: PipelineConfig) -> RunSettings:
     return RunSettings(
+        engine=None if pipeline.engine == "auto" else pipeline.engine,
+        compute_precision=pipeline.compute_precision,
         threads=_unless_auto(pipeline.threads),
         parallel_frames=_unless_auto(pipeline.parallel_frames),
         providers=pipeline.providers,

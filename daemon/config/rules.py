@@ -9,7 +9,7 @@ from typing import Any
 
 from placerd.core.errors import ConfigError
 from placerd.core.names import BUILT_IN_POLICIES, DEFAULT_NAME, EVERY_NODE, NAME_PATTERN
-from placerd.daemon.config.config import Config
+from placerd.daemon.config.config import Config, PipelineConfig
 from placerd.daemon.config.models import models_of
 from placerd.daemon.config.secrets import read_http_token, read_key, read_mqtt_password
 from placerd.daemon.config.sources import source_conflicts
@@ -53,6 +53,7 @@ def conflicts(config: Config) -> Iterator[Fault]:
     if (hardware.min_frequency_mhz or 0) > (hardware.max_frequency_mhz or float("inf")):
         yield "hardware.min_frequency_mhz", "is above hardware.max_frequency_mhz"
     yield from _model_conflicts(config)
+    yield from _engine_conflicts(config)
     yield from source_conflicts(config)
     yield from _serving_conflicts(config)
     if mqtt.password_file and not mqtt.username:
@@ -73,6 +74,20 @@ def _model_conflicts(config: Config) -> Iterator[Fault]:
     for name, keys in config.models.items():
         if not keys.get("file"):
             yield f"models.{name}", "has no ONNX file; add `file:`"
+
+
+def _engine_conflicts(config: Config) -> Iterator[Fault]:
+    def clashes(pipeline: PipelineConfig) -> bool:
+        return pipeline.engine == "openvino" and pipeline.providers != PipelineConfig().providers
+
+    complaint = "`openvino` cannot use ONNX Runtime's providers; set only one of the two"
+    if clashes(config.pipeline):
+        yield "pipeline.engine", complaint
+        return
+    for name, model in models_of(config).items():
+        if clashes(model.pipeline):
+            key = "engine" if "engine" in config.models[name] else "providers"
+            yield f"models.{name}.{key}", complaint
 
 
 def _serving_conflicts(config: Config) -> Iterator[Fault]:

@@ -58,7 +58,7 @@ def _view(
     return NodeView(
         board=board,
         memory_budget_bytes=max(0, free_bytes - MEMORY_RESERVE_BYTES) + model.session_bytes,
-        slowness=slowness,
+        slowness=slowness / model.speedup if model.speedup > 0 else slowness,
         slots=model.setup.parallel_frames,
         ready_spans=model.ready_spans,
         banned_spans=banned + model.failed_spans,

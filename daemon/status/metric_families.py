@@ -37,6 +37,8 @@ def _node(status: Status, _: Totals) -> Iterator[Metric]:
     yield _gauge("info", "Who this node is.", {identity: 1}, "node cluster version role model")
     deciding = (status.policy, status.objective)
     yield _gauge("policy_info", "What decides, and for what.", {deciding: 1}, "policy objective")
+    engines = {(name, each.engine): 1 for name, each in status.engines.items()}
+    yield _gauge("engine_info", "What a model runs on here.", engines, "model engine")
     yield _gauge("paused", "1 while paused by an operator.", status.paused)
 
 

@@ -9,6 +9,7 @@ from placerd.core.observation import Objective
 from placerd.core.plan import Route
 from placerd.core.prediction import Prediction
 from placerd.core.problem import Problem
+from placerd.pipeline.protocol.engine_setup import EngineSetup, RaceEntry
 
 STATUS_VERSION = 1
 
@@ -77,6 +78,16 @@ class FrameStatus(Struct, frozen=True, kw_only=True):
     computed_here: int = 0
 
 
+class EngineStatus(EngineSetup, frozen=True, kw_only=True):
+    """The setup that a model is running on, and how it was chosen."""
+
+    is_racing: bool
+    race: tuple[RaceEntry, ...]
+    """Empty if there has been none."""
+    notes: tuple[str, ...]
+    """Why there was no race, or why a stage is not on the chosen setup."""
+
+
 class ModelState(Struct, frozen=True, kw_only=True):
     """One of a head's own models."""
 
@@ -107,6 +118,7 @@ class ModelState(Struct, frozen=True, kw_only=True):
     pending_plan: PlanStatus | None
     runners_up: tuple[PlanStatus, ...]
     problems: tuple[Problem, ...]
+    engine: EngineStatus | None = None
 
 
 class SourceStatus(Struct, frozen=True, kw_only=True):
@@ -150,6 +162,13 @@ class Status(BoardStatus, frozen=True, kw_only=True):
     models: dict[str, ModelState] = {}
     """The fields above describe `default`, or the first; their counts are sums over all."""
     sources: dict[str, SourceStatus] = {}
+    served_engines: dict[str, EngineStatus] = {}
+    """Of the models that it runs for other heads."""
+
+    @property
+    def engines(self) -> dict[str, EngineStatus]:
+        own = {name: model.engine for name, model in self.models.items() if model.engine}
+        return own | self.served_engines
 
 
 class Totals(Struct, kw_only=True):

@@ -32,6 +32,9 @@ TOLERANCES: dict[ComputePrecision, _Tolerance] = {
 }
 # The largest value of a shorter row may be near zero by chance.
 MIN_ROW_LENGTH = 64
+# Where a ranking is cut off, engines may keep different ones of several entries that all but tie.
+RANKING_TAIL_RATIO = 0.1
+MAX_RANKING_VALUES = 1 << 15
 
 
 class Reference:
@@ -40,6 +43,7 @@ class Reference:
     def __init__(self, graph: ModelGraph, stage: StageSession) -> None:
         self._graph = graph
         self._is_last = stage.span[1] == graph.block_count
+        self._ranks = any(node.op_type == "TopK" for node in graph.extract(stage.span).graph.node)
         self._frames, self._expected = _accepted(stage, _frames_at(graph, stage.span[0]))
 
     @property
@@ -72,7 +76,8 @@ class Reference:
 
     def _difference(self, actual: Tensors, case: int, precision: ComputePrecision) -> str | None:
         for name, expected in self._expected[case].items():
-            if text := difference(actual[name], expected, precision, by_row=self._is_last):
+            text = difference(actual[name], expected, precision, by_row=self._is_last)
+            if text and not (self._ranks and same_ranking(actual[name], expected, precision)):
                 return f"{name!r} {text}"
         return None
 
@@ -96,15 +101,37 @@ def difference(
     is_measurable = np.isfinite(expected) & (expected.dtype.kind == "f")
     if not np.array_equal(actual[~is_measurable], expected[~is_measurable], equal_nan=True):
         return "has other values"
-    sizes = np.abs(np.where(is_measurable, expected, 0), dtype=np.float64)
-    errors = np.abs(np.where(is_measurable, actual, 0) - np.where(is_measurable, expected, 0.0))
-    tolerance = TOLERANCES[precision]
+    actual, expected = (np.where(is_measurable, a, 0).astype(float) for a in (actual, expected))
+    errors = np.abs(actual - expected)
+    is_wrong = ~(errors <= _limits(expected, precision, by_row=by_row))
+    return f"is off by {np.max(errors, where=is_wrong, initial=0):.2g}" if is_wrong.any() else None
+
+
+def same_ranking(actual: Array, expected: Array, precision: ComputePrecision) -> bool:
+    """Whether two lists of the best objects, as [batch, object, value], hold the same ones.
+
+    Rounding changes the order of objects whose scores are all but equal.
+    """
+    is_alike = (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    is_list = expected.ndim == 3 and 0 < expected.size <= MAX_RANKING_VALUES
+    if not (is_alike and is_list and expected.dtype.kind == "f"):
+        return False
+    leaders = expected.shape[1] - int(RANKING_TAIL_RATIO * expected.shape[1])
+    for ours, theirs in zip(actual, expected, strict=True):
+        limits = _limits(theirs, precision, by_row=True)
+        matches = np.array([(np.abs(theirs - entry) <= limits).all(axis=1) for entry in ours])
+        if not (matches[:leaders].any(axis=1).all() and matches[:, :leaders].any(axis=0).all()):
+            return False
+    return True
+
+
+def _limits(expected: Array, precision: ComputePrecision, *, by_row: bool) -> Array:
+    sizes, tolerance = np.abs(expected), TOLERANCES[precision]
     limits = tolerance.tensor_ratio * sizes.max(initial=0)
     if by_row and expected.size and max(expected.shape, default=0) >= MIN_ROW_LENGTH:
         row_peaks = sizes.max(axis=int(np.argmax(expected.shape)), keepdims=True)
         limits = np.minimum(limits, tolerance.row_ratio * row_peaks + tolerance.row_floor)
-    is_wrong = ~(errors <= limits)
-    return f"is off by {np.max(errors, where=is_wrong, initial=0):.2g}" if is_wrong.any() else None
+    return np.asarray(limits)
 
 
 def _frames_at(graph: ModelGraph, split: int) -> list[Tensors]:

@@ -1,6 +1,7 @@
 """Races and checks engines in throwaway processes, so that a crash or a hang costs no frame."""
 
 import contextlib
+import re
 import signal
 import socket
 import subprocess
@@ -164,5 +165,8 @@ def _ending(status: int) -> NoOutcomeError:
 
 
 def _brief(text: str | None) -> str | None:
-    """An engine's errors can run to pages."""
-    return text and textwrap.shorten(text, MAX_FAULT_LENGTH, placeholder="…")
+    """An engine's errors can run to pages, and begin with places in its source."""
+    if text is None:
+        return None
+    text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:", "", text)
+    return textwrap.shorten(text, MAX_FAULT_LENGTH, placeholder="…")

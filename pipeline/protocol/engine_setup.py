@@ -28,6 +28,16 @@ class EngineSetup(Struct, frozen=True, kw_only=True):
     lone_threads: int = 1
     """For a frame that has the board to itself."""
 
+    @property
+    def summary(self) -> str:
+        """Such as `onnxruntime, 4 slots of 1 thread (4 for a lone frame)`."""
+        precision = "" if self.compute_precision == "exact" else f" in {self.compute_precision}"
+        slots, threads = _count(self.parallel_frames, "slot"), _count(self.threads, "thread")
+        lone = (
+            "" if self.lone_threads == self.threads else f" ({self.lone_threads} for a lone frame)"
+        )
+        return f"{self.engine}{precision}, {slots} of {threads}{lone}"
+
 
 class RaceEntry(EngineSetup, frozen=True, kw_only=True):
     """How one setup did in a race. One that does not agree is not timed."""
@@ -63,3 +73,7 @@ class EngineReport(Struct, frozen=True, kw_only=True):
     """Why there was no race, or why a stage is not on the chosen engine."""
     is_refused: bool = False
     """The config names an engine, and it cannot be used for all of the work."""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

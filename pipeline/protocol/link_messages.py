@@ -4,10 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from placerd.core.names import NAME_PATTERN
+from placerd.core.names import DEFAULT_NAME, NAME_PATTERN
 from placerd.core.observation import HopSample, Link, StageSample
 from placerd.core.plan import MAX_NODES, Stage
 from placerd.pipeline.protocol.description import Preprocessing
+from placerd.pipeline.protocol.engine_setup import ComputePrecision
 
 NodeName = Annotated[str, Meta(pattern=NAME_PATTERN)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -111,6 +112,8 @@ class ModelOffer(_LinkMessage, frozen=True, tag="offer"):
     input_shapes: dict[str, tuple[Count, ...]]
     preprocessing: Preprocessing
     revision: str = ""
+    name: str = DEFAULT_NAME
+    compute_precision: ComputePrecision = "exact"
 
 
 class Want(_LinkMessage, frozen=True):

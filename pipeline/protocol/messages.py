@@ -5,11 +5,17 @@ Orders describe a wanted state, not a step towards it, so a restarted worker nee
 
 from msgspec import Struct, field
 
+from placerd.core.names import DEFAULT_NAME
 from placerd.core.observation import Link, Traffic
 from placerd.core.plan import Precision, Route, Span
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.protocol.description import TaskSettings
-from placerd.pipeline.protocol.engine_setup import EngineSettings, EngineSetup
+from placerd.pipeline.protocol.engine_setup import (
+    EngineName,
+    EngineReport,
+    EngineSettings,
+    EngineSetup,
+)
 from placerd.support.addresses import Address
 
 # Upper bounds of the latency histogram; one more count follows for all that is slower.
@@ -71,6 +77,8 @@ class WorkerSettings(RunSettings, frozen=True, kw_only=True):
     """By name, settings that are not to be tried again."""
     untimeable: dict[str, str] = field(default_factory=dict)
     """By model id, why timing that model hung an earlier worker. It is not tried again."""
+    engine_crashes: dict[str, str] = field(default_factory=dict)
+    """By model id, how an engine may have killed an earlier worker. ONNX Runtime takes over."""
 
     link_fd: int | None = None
     """The tensor link's TCP socket, already listening. None without a cluster key."""
@@ -139,11 +147,17 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
 
     model_id: str
     revision: str = ""
+    name: str = DEFAULT_NAME
+    """On its head."""
     loaded: bool = False
     ready_spans: tuple[Span, ...] = ()
     failed_spans: tuple[Span, ...] = ()
     session_bytes: int = 0
     setup: EngineSetup = field(default_factory=EngineSetup)
+    """That of the first stage in use."""
+    speedup: float = 1.0
+    """Of a lone frame on `setup`, over the setup on which the model was timed."""
+    engine: EngineReport = field(default_factory=EngineReport)
     allowance_bytes: int | None = None
     """What the worker may still take, if it has a limit other than the board's memory."""
     timing: Timing | None = None
@@ -223,6 +237,7 @@ class Trying(Struct, frozen=True, tag=True):
     span: Span
     frame_crc: int | None = None
     """Tells one frame that is sent again and again from many. None for a build."""
+    engine: EngineName = "onnxruntime"
 
 
 class Survived(Struct, frozen=True, tag=True):

@@ -16,6 +16,7 @@ from placerd.pipeline.protocol.messages import Orders, RunSettings, WorkerEvent,
 from placerd.pipeline.runtime.memory_budget import MemoryBudget
 from placerd.pipeline.runtime.pool import SharedClock, ThreadPool
 from placerd.pipeline.runtime.tally import BoardTally
+from placerd.pipeline.runtime.trial_turns import TrialTurns
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class WorkerContext:
         self.memory = MemoryBudget(settings.node)
         self.watches: dict[float | None, RunWatch] = {}
         self.store = ModelStore(Path(settings.state_dir) / "models", settings.model_cache_bytes)
+        self.trials = TrialTurns()
         self.clock = SharedClock()
         self.compute = ThreadPool("compute")
         # Frames that leave whole are encoded here, so as not to queue behind those that stay.
@@ -65,6 +67,11 @@ class WorkerContext:
         finally:
             self._loads -= 1
             self.links.set_busy(self._loads > 0)
+
+    async def load_alone(self, work: Callable[[], T]) -> T:
+        """Like `load`, for a timing, which no race may disturb."""
+        with self.trials.timing():
+            return await self.load(work)
 
     def free_memory_soon(self) -> None:
         """A model has been let go. Its parts refer to each other, so only a collection frees it."""

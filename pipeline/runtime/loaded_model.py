@@ -7,6 +7,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,15 +16,15 @@ from placerd.core.errors import PlacerdError
 from placerd.core.observation import StageSample
 from placerd.core.plan import Span, Stage
 from placerd.pipeline.engines.memory import allowance_bytes, available_bytes
-from placerd.pipeline.engines.run_watch import Run
+from placerd.pipeline.engines.run_watch import Run, RunEndedError
 from placerd.pipeline.engines.setups import core_count
-from placerd.pipeline.engines.stages import StageCache, StageSession
+from placerd.pipeline.engines.stages import BUILD_MARGIN_RATIO, StageCache, StageSession
 from placerd.pipeline.model import picture_files, pictures
-from placerd.pipeline.model.errors import ModelDamagedError
+from placerd.pipeline.model.errors import ModelDamagedError, ModelError
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.protocol.codecs import Tensors
 from placerd.pipeline.protocol.description import Preprocessing
-from placerd.pipeline.protocol.engine_setup import EngineSetup
+from placerd.pipeline.protocol.engine_setup import EngineReport, EngineSetup
 from placerd.pipeline.protocol.messages import ModelStatus, RunSettings, Survived, Trying
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors
@@ -44,6 +45,21 @@ Step = Callable[[FrameTensors], FrameTensors]
 _NO_TRIAL = contextlib.nullcontext()
 
 
+class Tuning(Protocol):
+    """Says which setup each stage should be on. `worker.tuner.Tuner` explains the methods."""
+
+    usual: EngineSetup
+
+    @property
+    def chosen(self) -> EngineSetup: ...
+    def start(self, on_change: Callable[[], None]) -> None: ...
+    def stop(self) -> None: ...
+    def setup_for(self, span: Span, built: EngineSetup | None) -> EngineSetup | None: ...
+    def reject(self, span: Span, setup: EngineSetup, reason: str) -> None: ...
+    def report(self, spans: Sequence[Span]) -> EngineReport: ...
+    def speedup(self, setup: EngineSetup) -> float: ...
+
+
 class LoadedModel:
     """`usual_s` is the time of one frame through the whole model on this board."""
 
@@ -53,8 +69,8 @@ class LoadedModel:
         preprocessing: Preprocessing,
         context: WorkerContext,
         *,
+        tuner: Tuning,
         settings: RunSettings | None = None,
-        setup: EngineSetup = EngineSetup(),  # noqa: B008 (it is frozen)
         usual_s: float = 0.0,
         on_change: Callable[[], None] = lambda: None,
         on_damaged: Callable[[], None] = lambda: None,
@@ -64,11 +80,12 @@ class LoadedModel:
         self.account = Account()
         """For its turns on the compute threads."""
         self._watch = context.watch(settings)
-        self.setup = setup
-        self._slots = threading.Semaphore(setup.parallel_frames)
+        self._tuner = tuner
+        self.setup = tuner.chosen
+        self._slots = threading.Semaphore(self.setup.parallel_frames)
         # One more thread decodes and packs frames while every slot is busy.
         has_spare_thread = settings.threads is None and core_count() > 1
-        context.compute.grow_to(setup.parallel_frames + has_spare_thread)
+        context.compute.grow_to(tuner.usual.parallel_frames + has_spare_thread)
         self._preprocessing = preprocessing
         self._picture = pictures.picture_input(graph)
         self._usual_s = usual_s
@@ -79,7 +96,7 @@ class LoadedModel:
         self._damage: str | None = None
         self._cache = StageCache(
             graph,
-            setup,
+            tuner.usual,
             providers=settings.providers,
             spare_bytes=settings.session_cache_bytes,
         )
@@ -87,8 +104,9 @@ class LoadedModel:
         self._wanted: Sequence[Span] = ()
         self._making_room = False
         self._failed: dict[Span, str] = {}
-        self._tried: set[Span] = set()
+        self._tried: set[tuple[Span, EngineSetup]] = set()
         self._builder: asyncio.Task[None] | None = None
+        tuner.start(self._on_tuned)
 
     @property
     def status(self) -> ModelStatus:
@@ -100,6 +118,8 @@ class LoadedModel:
             failed_spans=tuple(self._failed),
             session_bytes=self._cache.session_bytes,
             setup=self.setup,
+            speedup=self._tuner.speedup(self.setup),
+            engine=self._tuner.report(self._wanted),
             allowance_bytes=allowance and allowance - allowance % ALLOWANCE_STEP_BYTES,
         )
 
@@ -124,10 +144,15 @@ class LoadedModel:
         self._wanted = spans
         before = self._cache.ready_spans
         self._cache.keep(self._wanted)
+        self._follow_sessions()
         if self._cache.ready_spans != before:
             self._context.report_soon()
         if self._next_to_build() and (self._builder is None or self._builder.done()):
             self._builder = asyncio.create_task(self._build_wanted())
+
+    def close(self) -> None:
+        self._tuner.stop()
+        self.want(())
 
     def reserve(self, stage: Stage) -> Step:
         """One frame's run of a ready stage, for a compute thread.
@@ -160,16 +185,34 @@ class LoadedModel:
             return pictures.preprocess(picture, self.graph, self._preprocessing)
 
     def _run(self, session: StageSession | None, stage: Stage, frame: FrameTensors) -> FrameTensors:
-        session, memory = session or self._cache.get(stage.span), self._context.memory
+        session, usual = session or self._cache.get(stage.span), self._tuner.usual
+        try:
+            return self._run_on(session, stage, frame)
+        except (RunEndedError, ModelDamagedError):
+            raise
+        except ModelError as error:
+            if session.setup.engine == usual.engine:
+                raise
+            reason = reason_for(error)
+        try:
+            outputs = self._run_on(self._build_now(stage.span, usual), stage, frame)
+            # Only now is it clear that the engine was at fault, and not the frame.
+            self._loop.call_soon_threadsafe(self._tuner.reject, stage.span, session.setup, reason)
+            return outputs
+        finally:
+            self._loop.call_soon_threadsafe(self._on_tuned)
+
+    def _run_on(self, session: StageSession, stage: Stage, frame: FrameTensors) -> FrameTensors:
+        memory, built = self._context.memory, (stage.span, session.setup)
         shapes = {name: array.shape for name, array in frame.tensors.items()}
         decoding_bytes = self.decoding_bytes(frame.tensors)
         run_bytes = session.run_size.extra_bytes(shapes, ample_bytes=memory.ample_bytes)
-        is_first = stage.span not in self._tried
+        is_first = built not in self._tried
         with (
             memory.working(max(decoding_bytes, run_bytes)),
-            self._on_trial(stage.span, _crc(frame.tensors)) if is_first else _NO_TRIAL,
+            self._on_trial(*built, _crc(frame.tensors)) if is_first else _NO_TRIAL,
         ):
-            self._tried.add(stage.span)
+            self._tried.add(built)
             inputs, stopwatch = frame.tensors, Stopwatch(self._context.clock)
             if pictures.is_picture(inputs):
                 with stopwatch:
@@ -196,9 +239,11 @@ class LoadedModel:
         return Run(self._watch, usual_s=usual_s, model_id=self.graph.model_id)
 
     @contextlib.contextmanager
-    def _on_trial(self, span: Span, frame_crc: int | None = None) -> Iterator[None]:
+    def _on_trial(
+        self, span: Span, setup: EngineSetup, frame_crc: int | None = None
+    ) -> Iterator[None]:
         """Lets control blame a crash on a new stage."""
-        trial = Trying(self.graph.model_id, span, frame_crc)
+        trial = Trying(self.graph.model_id, span, frame_crc, setup.engine)
         self._context.emit(trial)
         succeeded = False
         try:
@@ -224,42 +269,65 @@ class LoadedModel:
     def _is_banned(self, span: Span) -> bool:
         return span in self._context.orders.banned.get(self.graph.model_id, ())
 
-    def _next_to_build(self) -> Span | None:
-        missing = (span for span in self._wanted if span not in self._cache.ready_spans)
-        return next((span for span in missing if not self.obstacle(span)), None)
+    def _on_tuned(self) -> None:
+        self.want(self._wanted)
+        self._context.report_soon()
+
+    def _follow_sessions(self) -> None:
+        """The first stage that is wanted decides how many frames are computed at once."""
+        built = self._cache.setups
+        first = next((built[span] for span in self._wanted if span in built), None)
+        if first or not self._wanted:
+            before, self.setup = self.setup, first or self._tuner.chosen
+            if self.setup.parallel_frames != before.parallel_frames:
+                self._slots = threading.Semaphore(self.setup.parallel_frames)
+
+    def _next_to_build(self) -> tuple[Span, EngineSetup] | None:
+        """A stage that is missing, or else one that should move to another setup."""
+        built = self._cache.setups
+        for span in sorted(self._wanted, key=built.__contains__):
+            setup = None if self.obstacle(span) else self._tuner.setup_for(span, built.get(span))
+            if setup and setup != built.get(span):
+                return span, setup
+        return None
 
     async def _build_wanted(self) -> None:
-        while span := self._next_to_build():
-            await self._build(span)
+        while build := self._next_to_build():
+            await self._build(*build)
+            self._follow_sessions()
             self._context.report_soon()
             self._on_change()
 
-    async def _build(self, span: Span) -> None:
+    async def _build(self, span: Span, setup: EngineSetup) -> None:
         context = self._context
         if self._cache.is_tight(span):
             # The cache is about to drop spare stages. Let their frames finish.
             self._making_room = True
             await context.compute.drained()
         is_suspect = span in context.orders.suspects.get(self.graph.model_id, ())
-        self._tried.discard(span)
+        self._tried.discard((span, setup))
         try:
             async with context.compute.paused() if is_suspect else contextlib.nullcontext():
-                await context.load(lambda: self._build_now(span))
+                await context.load(lambda: self._build_now(span, setup))
         except ModelDamagedError as error:
             self._note_damage(error)
         except (PlacerdError, MemoryError) as error:
-            log.warning("%s", reason_for(error))
-            self._failed[span] = reason_for(error)
-            self._loop.call_later(RETRY_FAILED_AFTER_S, self._forgive, span)
+            if setup != self._tuner.usual:
+                self._tuner.reject(span, setup, reason_for(error))
+            else:
+                log.warning("%s", reason_for(error))
+                self._failed[span] = reason_for(error)
+                self._loop.call_later(RETRY_FAILED_AFTER_S, self._forgive, span)
         self._making_room = False
 
-    def _build_now(self, span: Span) -> None:
-        """For the loader thread. Whether the stage fits is for the planner to say."""
-        memory = self._context.memory
+    def _build_now(self, span: Span, setup: EngineSetup) -> StageSession:
+        """For a thread. Whether the stage fits on its usual setup is for the planner to say."""
+        memory, is_usual = self._context.memory, setup == self._tuner.usual
+        size_bytes = int(self.graph.memory_bytes(span) * (1 if is_usual else BUILD_MARGIN_RATIO))
         for cache in list(memory.caches):  # Other models' spare stages give way too.
-            cache.trim(wanted_bytes=self.graph.memory_bytes(span))
-        with memory.working(self.graph.memory_bytes(span), insist=True), self._on_trial(span):
-            self._cache.get(span)
+            cache.trim(wanted_bytes=size_bytes)
+        with memory.working(size_bytes, insist=is_usual), self._on_trial(span, setup):
+            return self._cache.get(span, setup)
 
     def _forgive(self, span: Span) -> None:
         del self._failed[span]

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Span
-from placerd.pipeline.engines.setups import usual_setup
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol.link_messages import ModelOffer, Want
@@ -16,6 +15,7 @@ from placerd.pipeline.protocol.messages import ModelStatus, Timing
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.runtime.model_transfer import Download
+from placerd.pipeline.worker.tuner import Tuner
 from placerd.support.backoff import delays_s
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Guest:
     def status(self) -> ModelStatus:
         if self.model is None:
             return ModelStatus(model_id=self.offer.model_id, error=self._error)
-        return replace(self.model.status, timing=self._timing)
+        return replace(self.model.status, name=self.offer.name, timing=self._timing)
 
     @property
     def head_link(self) -> PeerLink | None:
@@ -61,7 +61,7 @@ class Guest:
     def close(self) -> None:
         self._loading.cancel()
         if self.model:
-            self.model.want(())
+            self.model.close()
         self.model = self.download = None
         self._context.report_soon()
 
@@ -88,11 +88,13 @@ class Guest:
         await self._fetch()
         graph = await context.load(lambda: context.store.open(offer.model_id, offer.input_shapes))
         context.check_timeable(offer.model_id)
-        setup = await context.load(lambda: usual_setup(settings, graph))
+        if offer.compute_precision == "exact":  # These are the head's results.
+            settings = replace(settings, compute_precision="exact")
+        tuner = await context.load(lambda: Tuner(context, graph, settings))
         watch = context.watch(settings)
-        span, time_ms = await context.load(
+        span, time_ms = await context.load_alone(
             lambda: profiler.time_sample(
-                graph, threads=setup.lone_threads, providers=settings.providers, watch=watch
+                graph, threads=tuner.usual.lone_threads, providers=settings.providers, watch=watch
             )
         )
         self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=context.orders.clock_ratio)
@@ -102,7 +104,7 @@ class Guest:
             graph,
             offer.preprocessing,
             context,
-            setup=setup,
+            tuner=tuner,
             usual_s=time_ms / 1000 * sum(work) / sum(work[slice(*span)]),
             on_damaged=self._fetch_again,
         )

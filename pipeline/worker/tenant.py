@@ -12,13 +12,11 @@ from msgspec.structs import replace
 
 from placerd.core.profile import ModelProfile
 from placerd.pipeline.describe import preprocessing_for
-from placerd.pipeline.engines.setups import usual_setup
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.profiling.inputs import made_up_inputs
 from placerd.pipeline.protocol.description import Description
-from placerd.pipeline.protocol.engine_setup import EngineSetup
 from placerd.pipeline.protocol.link_messages import FrameTimings, ModelOffer
 from placerd.pipeline.protocol.messages import ModelOrders, ModelStatus, Revision
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
@@ -32,6 +30,7 @@ from placerd.pipeline.worker.offers import Offered, Offers
 from placerd.pipeline.worker.reprofile import Reprofiler
 from placerd.pipeline.worker.revisions import describe_revision
 from placerd.pipeline.worker.screen import FrameScreen
+from placerd.pipeline.worker.tuner import Tuner
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class Tenant:
         tally: Tally,
         *,
         graph: ModelGraph,
-        setup: EngineSetup,
+        tuner: Tuner,
         profile: ModelProfile,
         screen: FrameScreen,
     ) -> None:
@@ -75,7 +74,13 @@ class Tenant:
         file = graph.package.file
         self.offered = Offered(
             ModelOffer(
-                graph.model_id, len(file.content), graph.input_shapes, preprocessing, revision.id
+                graph.model_id,
+                len(file.content),
+                graph.input_shapes,
+                preprocessing,
+                revision.id,
+                name,
+                settings.compute_precision,
             ),
             file,
         )
@@ -84,7 +89,7 @@ class Tenant:
             preprocessing,
             context,
             settings=settings,
-            setup=setup,
+            tuner=tuner,
             usual_s=profile.time_ms(0, profile.block_count) / 1000,
             on_change=lambda: self.dispatcher.pump(),
             on_damaged=restart_to_store_again,
@@ -111,12 +116,12 @@ class Tenant:
         context, settings, model_id = parts.context, revision.settings, revision.model_id
         graph = await context.load(lambda: context.store.open(model_id, settings.input_shapes))
         context.check_timeable(model_id)
-        setup = await context.load(lambda: usual_setup(settings, graph))
+        tuner = await context.load(lambda: Tuner(context, graph, settings))
         watch = context.watch(settings)
-        profile = await context.load(
+        profile = await context.load_alone(
             lambda: profiler.profile_model(
                 graph,
-                threads=setup.lone_threads,
+                threads=tuner.usual.lone_threads,
                 providers=settings.providers,
                 cache_dir=Path(context.settings.state_dir) / "profiles",
                 clock_ratio=context.orders.clock_ratio,
@@ -125,12 +130,12 @@ class Tenant:
         )
         screen = await context.load(lambda: FrameScreen(context, graph))
         return cls(
-            parts, name, revision, tally, graph=graph, setup=setup, profile=profile, screen=screen
+            parts, name, revision, tally, graph=graph, tuner=tuner, profile=profile, screen=screen
         )
 
     @property
     def status(self) -> ModelStatus:
-        return replace(self.model.status, revision=self.revision.id)
+        return replace(self.model.status, revision=self.revision.id, name=self.offered.offer.name)
 
     @property
     def is_drained(self) -> bool:
@@ -179,7 +184,7 @@ class Tenant:
         self.follow_orders(self.dispatcher.router.orders)
 
     def close(self) -> None:
-        self.model.want(())
+        self.model.close()
         self._parts.listener.paused_by.discard(self.dispatcher)
         self._parts.context.free_memory_soon()
 

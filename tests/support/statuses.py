@@ -8,6 +8,7 @@ from placerd.core.prediction import Prediction
 from placerd.core.problem import Problem
 from placerd.daemon.status.status import (
     DomainStatus,
+    EngineStatus,
     FrameStatus,
     ModelState,
     ModelSummary,
@@ -103,6 +104,7 @@ def model_state(status, **changes):
         swapping=False,
         swaps=0,
         error=None,
+        engine=EngineStatus(parallel_frames=4, lone_threads=4, is_racing=False, race=(), notes=()),
     )
     return replace(state, **changes)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from placerd.pipeline.engines.stages import StageSession
-from placerd.pipeline.profiling.agreement import Reference, check, difference
+from placerd.pipeline.profiling.agreement import Reference, check, difference, same_ranking
 from placerd.pipeline.protocol.engine_setup import EngineSetup
 from tests.support import engines, models
 from tests.support.models import Builder, floats
@@ -46,6 +46,21 @@ def test_a_detectors_boxes_do_not_hide_its_scores():
     actual[0, 4] = 0.05
     assert difference(actual, expected, "exact", by_row=False) is None
     assert difference(actual, expected, "exact", by_row=True) == "is off by 0.04"
+
+
+@pytest.mark.parametrize(
+    ("order", "is_same"),
+    [
+        ([1, 0, *range(2, 100)], True),
+        ([*range(99), 100], True),
+        ([100, *range(1, 100)], False),
+        ([1, 1, *range(2, 100)], False),
+    ],
+    ids=["two swapped", "another last", "another first", "one missing"],
+)
+def test_a_list_of_the_best_objects_may_differ_only_in_order_and_at_its_end(order, is_same):
+    objects = np.random.default_rng(0).random((1, 101, 6), np.float32)
+    assert same_ranking(objects[:, order], objects[:, :100], "exact") == is_same
 
 
 def test_an_engine_that_repeats_its_first_answer_is_found_out(tmp_path):

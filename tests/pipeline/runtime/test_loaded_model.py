@@ -19,6 +19,7 @@ from placerd.pipeline.runtime.context import WorkerContext
 from placerd.pipeline.runtime.frame_tensors import FrameTensors
 from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.worker import router
+from placerd.pipeline.worker.tuner import Tuner
 from tests.support.models import random_frame, tiny_cnn
 
 OLD, NEW, WHOLE = (0, 3), (1, 4), (0, 4)
@@ -30,7 +31,7 @@ def make_engine(folder: Path, orders, **options):
     context = WorkerContext(settings, links, emit=lambda _event: None, report_soon=lambda: None)
     graph = context.store.open(context.store.add(tiny_cnn(folder / "tiny.onnx")))
     context.orders = orders(graph)
-    return LoadedModel(graph, Preprocessing(), context)
+    return LoadedModel(graph, Preprocessing(), context, tuner=Tuner(context, graph, settings))
 
 
 async def ready_after_wanting(made, *spans):
@@ -121,7 +122,9 @@ def test_a_stage_that_may_have_killed_a_worker_is_built_while_no_frame_runs(tmp_
 def test_a_setting_that_an_old_peer_ignores_is_applied_before_sending(tmp_path, antialias, sent):
     async def scenario():
         plain = make_engine(tmp_path, lambda _graph: Orders())
-        made = LoadedModel(plain.graph, Preprocessing(antialias=antialias), plain._context)
+        made = LoadedModel(
+            plain.graph, Preprocessing(antialias=antialias), plain._context, tuner=plain._tuner
+        )
         frame = FrameTensors({PICTURE: np.zeros((48, 64, 3), np.uint8)}, FrameTimings())
         assert made.prepare_for_old_peer(frame).tensors.keys() == {sent}
 
