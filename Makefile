@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # torchvision needs its own build of torch, so the exporter gets an environment to itself.
 EXPORT_VENV ?= build/export-venv
+# tritonclient holds back libraries that the others need newer.
+CLIENTS_VENV ?= build/clients-venv
 # ONNX Runtime's CPU and GPU builds cannot share an environment.
 CUDA_VENV ?= build/cuda-venv
 # Tests run against one torch release; the extra itself allows a range.
@@ -16,11 +18,12 @@ PACKAGES := admin agents cli controllers core daemon demo pipeline simulation su
 SYSTEM_PACKAGES := prometheus systemd mosquitto mosquitto-clients fuse3 nftables libfaketime iproute2
 FUZZED := tests/core/test_signing.py tests/daemon/commands/test_gate.py \
 	tests/daemon/mqtt/test_protocol.py tests/pipeline/protocol/test_wire.py tests/pipeline/protocol/test_codecs.py \
-	tests/pipeline/decoding/test_fuzz.py
+	tests/pipeline/decoding/test_fuzz.py tests/web/test_messages.py tests/web/test_server.py
 
 DEMO := $(VENV)/demo.stamp
 DEV := $(VENV)/dev.stamp
 EXPORTER := $(EXPORT_VENV)/export.stamp
+CLIENTS := $(CLIENTS_VENV)/clients.stamp
 CUDA := $(CUDA_VENV)/cuda.stamp
 UV := build/uv-venv/bin/uv
 RESOLVE := $(UV) pip compile --quiet --no-header --no-annotate --only-binary :all: \
@@ -32,7 +35,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 WITHOUT_TORCH := $(PARALLEL) -m 'not slow and not torch'
 HAVE_OWN_TARGET := tests/boards tests/chaos tests/compat tests/controllers tests/faults \
 	tests/service tests/test_packaging.py tests/pipeline/model/test_zoo.py tests/pipeline/engines/test_cuda.py \
-	tests/pipeline/test_ultralytics.py
+	tests/pipeline/test_ultralytics.py tests/web/test_browser.py tests/web/test_clients.py
 
 # ONNX Runtime would report each run to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
@@ -64,13 +67,13 @@ clean: ## Remove the venvs and all that was built
 
 ##@ Longer checks
 .PHONY: test-all test-slow test-oldest test-newest test-compat test-service test-upgrade test-guide
-.PHONY: test-ultralytics
+.PHONY: test-ultralytics test-clients test-browser
 .PHONY: test-faults test-git-install test-boards test-cortex-a72 test-models test-cuda chaos soak fuzz
 
 test-all: ## Every test that needs no GPU; needs root, and takes hours
 	$(MAKE) --keep-going test test-slow test-oldest test-newest test-compat test-faults \
 		test-service test-upgrade test-guide test-git-install test-boards test-cortex-a72 \
-		test-models test-ultralytics chaos fuzz soak
+		test-models test-ultralytics test-clients test-browser chaos fuzz soak
 	SUITE=trixie $(MAKE) test-service test-upgrade
 
 test-slow: system-packages $(DEV) ## The slow tests that have no target of their own
@@ -85,8 +88,8 @@ test-newest: system-packages newest-venv ## Quick tests on Python 3.13 with the 
 test-compat: system-packages $(DEV) ## Release 0.1.0 and this code in one cluster
 	$(BIN)/pytest -m slow tests/compat $(ARGS)
 
-test-faults: system-packages $(DEV) ## Hostile inputs under real memory limits; needs root
-	$(BIN)/pytest -m slow tests/faults $(ARGS)
+test-faults: system-packages $(DEV) $(EXPORTER) ## Hostile inputs under real memory limits; needs root
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow tests/faults $(ARGS)
 
 test-service: $(DEV) ## The service under a real systemd; needs root. SUITE=trixie tries Debian 13
 	@.ci/system-packages fuse3 debootstrap
@@ -117,6 +120,14 @@ test-models: $(DEV) $(EXPORTER) ## Export real models and split them; needs seve
 test-ultralytics: $(DEV) $(EXPORTER) ## Ultralytics' real exports against its own predictions
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/pytest -m slow -s tests/pipeline/test_ultralytics.py $(ARGS)
 
+test-clients: system-packages $(DEV) $(CLIENTS) ## tritonclient, Ultralytics and deepstack-python against a split model
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python PLACERD_CLIENTS_PYTHON=$(CLIENTS_VENV)/bin/python \
+		$(BIN)/pytest -m slow tests/web/test_clients.py $(ARGS)
+
+test-browser: system-packages $(DEV) ## The live page in Chromium. PLACERD_SCREENSHOTS=FOLDER keeps pictures
+	@.ci/system-packages chromium
+	$(BIN)/pytest -m slow tests/web/test_browser.py $(ARGS)
+
 test-cuda: system-packages $(CUDA) ## A peer on ONNX Runtime's CUDA provider; needs an NVIDIA GPU
 	$(CUDA_VENV)/bin/python -m pytest -m slow -s tests/pipeline/engines/test_cuda.py $(ARGS)
 
@@ -130,15 +141,20 @@ fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 -m hypothesis -k "not fragmentation" $(FUZZED) $(ARGS)
 
 ##@ Benchmarks, for a quiet machine
+.PHONY: bench-serving
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
 .PHONY: bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
 bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals, and the codecs
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.codec_quality --frames 50)
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.pipeline $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-serving)
 
 bench-split: system-packages $(DEV) ## Only ResNet-18 on two nodes against one
 	$(BIN)/python -m benchmarks.pipeline --parts split $(ARGS)
+
+bench-serving: system-packages $(DEV) $(EXPORTER) ## What HTTP, Frigate's socket and the live page cost
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-codecs: $(DEV) ## What each codec saves and costs
 	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
@@ -171,7 +187,7 @@ bench-fit: $(DEV) ## The simulator's fit to public measurements: DATA=FOLDER
 	$(BIN)/python -m benchmarks.fit_simulator $(DATA)
 
 ##@ Generated files that are committed
-.PHONY: constraints weights dashboard demo-picture
+.PHONY: constraints weights dashboard demo-picture page-picture
 
 # torch 2.9.1 is the one that install.sh picks for a Pi. Only what it depends on is pinned here.
 constraints: system-packages $(UV) ## Refresh constraints.txt, if the newest libraries pass the tests
@@ -195,6 +211,10 @@ dashboard: $(DEV) ## Build monitoring/grafana/placerd.json
 
 demo-picture: $(DEMO) ## Draw docs/demo.svg from a new run
 	$(BIN)/python docs/draw_demo.py
+
+page-picture: $(DEV) ## Take docs/page.png from a new run of the demo
+	@.ci/system-packages chromium fonts-inter
+	$(BIN)/python docs/draw_page.py
 
 # What the targets above set up for themselves.
 
@@ -233,6 +253,14 @@ $(EXPORTER):
 	$(PYTHON) -m venv $(EXPORT_VENV)
 	$(EXPORT_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers \
 		ultralytics==8.4.190 onnxslim -e '.[export]'
+	@touch $@
+
+# It borrows Ultralytics and torch from the exporter's environment.
+$(CLIENTS): | $(EXPORTER)
+	$(PYTHON) -m venv $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/pip install --quiet 'tritonclient[http]' deepstack-python
+	realpath $(EXPORT_VENV)/lib/python3*/site-packages \
+		>"$$(realpath $(CLIENTS_VENV)/lib/python3*/site-packages)/exporter.pth"
 	@touch $@
 
 $(CUDA):

@@ -1,7 +1,7 @@
 """Shows what a node is doing: in its status, on MQTT, to systemd and in the log."""
 
 import importlib.metadata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ from placerd.daemon.model_states import model_state
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import Topics
 from placerd.daemon.node import Node
+from placerd.daemon.serving.handle import ServerHandle
 from placerd.daemon.status import parts
 from placerd.daemon.status.engines import engine_problems, served_engines
 from placerd.daemon.status.notify import Notifier
@@ -42,11 +43,13 @@ class Reporter:
         self,
         node: Node,
         *,
+        servers: Sequence[ServerHandle],
         broker: Broker | None,
         notifier: Notifier,
         now_s: float,
     ) -> None:
         self._node = node
+        self._servers = servers
         self._broker = broker
         self._notifier = notifier
         self._software = importlib.metadata.version("placerd")
@@ -66,6 +69,8 @@ class Reporter:
         self._reported_s = now_s
         self.totals = self._totals()
 
+        for server in self._servers:
+            server.update(status, now_s)
         self._problem_log.note(status.problems, now_s)
         due = self._cadence.is_due(now_s, max(1.0, len(status.peers) / PEERS_PER_STATE_S))
         if due or (status.paused, status.overrides) != (before.paused, before.overrides):
@@ -145,6 +150,8 @@ class Reporter:
                 yield from part.problems
         if node.worker:
             yield from engine_problems(node.worker.report)
+        for server in self._servers:
+            yield from server.problems
         if self._broker and (problem := self._broker.problem):
             yield problem
 

@@ -29,6 +29,7 @@ from placerd.daemon.node import Node
 from placerd.daemon.own_models import OwnModels
 from placerd.daemon.planning.head import MIN_PERIOD_S
 from placerd.daemon.reporter import Reporter
+from placerd.daemon.serving.handle import ServerHandle, make_servers
 from placerd.daemon.status.metrics import MetricsServer
 from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.status import Status, Totals
@@ -90,8 +91,10 @@ class _Service:
         self._takes_frames = bool(self._settings.models)
         self._added = contextlib.ExitStack()  # What a reload has started.
         self._node = self._make_node(dry_run=dry_run)
+        self._servers = make_servers(config)
         self._reporter = Reporter(
             self._node,
+            servers=self._servers,
             broker=self._broker,
             notifier=self.notifier,
             now_s=time.monotonic(),
@@ -120,6 +123,8 @@ class _Service:
         stack.enter_context(self._added)
         if self._node.source:
             self._run(self._node.source)
+        for server in self._servers:
+            self._run(server)
         if cluster := self._node.cluster:
             stack.callback(lambda: cluster.leave(time.monotonic()))
         stack.callback(self.commands.close)
@@ -141,7 +146,7 @@ class _Service:
             self._guard.sleeper.period_s = _guard_period_s(config)
         self._agent.period_s = _agent_period_s(config)
 
-    def _run(self, part: Periodic | Child | SourceHandle) -> None:
+    def _run(self, part: Periodic | Child | SourceHandle | ServerHandle) -> None:
         part.start()
         self._stack.callback(part.stop)
 

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -87,6 +88,12 @@ def spawn(module: str, channel_fd: int, pass_fds: Sequence[int]) -> "subprocess.
         # Ctrl-C is for the parent, which then stops its children in order.
         process_group=0,
     )
+
+
+def volunteer_for_oom_kill() -> None:
+    """For a child that the node can do without: if memory runs out, the kernel ends it first."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 class Child:

@@ -1,13 +1,11 @@
 """The learner process: the only one of the daemon's that imports PyTorch."""
 
-import contextlib
 import os
-from pathlib import Path
 
 import numpy as np
 
 from placerd.agents.training.lessons import Lesson
-from placerd.support.child import connect_to_parent
+from placerd.support.child import connect_to_parent, volunteer_for_oom_kill
 
 
 def main() -> None:
@@ -25,8 +23,7 @@ def main() -> None:
 def _yield_to_everything() -> None:
     """The last to get a CPU, and the first to go when memory runs out."""
     os.nice(19)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    volunteer_for_oom_kill()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,93 @@
+"""Runs a picture through a model, and reads the outputs as the node's config asks."""
+
+import asyncio
+import faulthandler
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from placerd.core.errors import PlacerdError
+from placerd.pipeline.model.picture_geometry import Size
+from placerd.pipeline.protocol.codecs import Array, Tensors
+from placerd.pipeline.protocol.wire_arrays import PICTURE
+from placerd.pipeline.result_decoder import ResultDecoder
+from placerd.pipeline.tasks import BUILT_IN_TASKS
+from placerd.web.errors import RefusedError, RequestError
+from placerd.web.worker_client import WorkerClient
+
+MAX_KEPT_DECODERS = 32
+MAX_DESCRIBE_S = 10.0
+MAX_TASK_S = 30.0
+
+
+class Reading(NamedTuple):
+    result: Any
+    """As on the `result` topic."""
+    input_size: Size
+    run_s: float
+
+
+class PictureReader:
+    def __init__(self, worker: WorkerClient) -> None:
+        self._worker = worker
+        self._decoders: dict[tuple[str, str | None, float | None], ResultDecoder] = {}
+        # One thread, since a user's task need not be safe for several.
+        self._task_thread = ThreadPoolExecutor(1, "task")
+
+    async def read(
+        self,
+        model: str,
+        picture: Array,
+        size: Size,
+        *,
+        max_wait_s: float,
+        min_score: float | None = None,
+    ) -> Reading:
+        """`picture` is a file's bytes or RGB pixels. `min_score` replaces the config's."""
+        try:
+            answer = await self._worker.infer(model, {PICTURE: picture}, max_wait_s=max_wait_s)
+        except RefusedError:
+            await self._decoder(model, None, min_score)  # Raises if the model takes no pictures.
+            raise
+        key = (model, answer.revision, min_score)
+        if (decoder := self._decoders.get(key)) is None:
+            decoder = await self._decoder(*key)
+            if len(self._decoders) >= MAX_KEPT_DECODERS:
+                self._decoders.clear()
+            self._decoders[key] = decoder
+        loop = asyncio.get_running_loop()
+        result = await loop.run_in_executor(self._task_thread, _read, decoder, answer.outputs, size)
+        return Reading(result, decoder.input_size, answer.run_s)
+
+    async def _decoder(
+        self, model: str, revision: str | None, min_score: float | None
+    ) -> ResultDecoder:
+        description = await self._worker.describe(model, revision, max_wait_s=MAX_DESCRIBE_S)
+        if min_score is not None:
+            settings = replace(description.settings, min_score=min_score)
+            description = replace(description, settings=settings)
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._task_thread, ResultDecoder, description)
+        except PlacerdError as error:
+            raise RequestError(f"the model {model} gives no results: {error}") from error
+
+
+def objects_in(result: Any, model: str) -> list[dict[str, Any]]:
+    """A detector's result, best first."""
+    needed = {"class", "label", "score", "box"}
+    if isinstance(result, list) and all(isinstance(o, dict) and o.keys() >= needed for o in result):
+        return sorted(result, key=lambda found: -found["score"])
+    raise RequestError(f"the model {model} is no detector: its results have no boxes")
+
+
+def _read(decoder: ResultDecoder, outputs: Tensors, size: Size) -> Any:
+    if decoder.description.task in BUILT_IN_TASKS:
+        return decoder.read(outputs, name=None, size=size)
+    # Only the end of the process ends a task that hangs. The control process starts another.
+    faulthandler.dump_traceback_later(MAX_TASK_S, exit=True)
+    try:
+        return decoder.read(outputs, name=None, size=size)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
