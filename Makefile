@@ -142,6 +142,7 @@ fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 
 ##@ Benchmarks, for a quiet machine
 .PHONY: bench-serving
+.PHONY: bench-race
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
 .PHONY: bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
@@ -155,6 +156,9 @@ bench-split: system-packages $(DEV) ## Only ResNet-18 on two nodes against one
 
 bench-serving: system-packages $(DEV) $(EXPORTER) ## What HTTP, Frigate's socket and the live page cost
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-race: $(DEV) ## The race of engines and slots: ARGS='MODEL.onnx ...'
+	$(BIN)/python -m benchmarks.race $(ARGS)
 
 bench-codecs: $(DEV) ## What each codec saves and costs
 	$(BIN)/python -m benchmarks.codec_quality $(ARGS)

@@ -31,8 +31,11 @@ def main() -> None:
     # If memory runs out, the kernel should end this and not the worker.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    trial = channel.receive(Trial)
+    if os.getppid() != trial.parent_pid:  # It died before the kernel was asked to end this too.
+        return
     try:
-        channel.send(_outcome(channel.receive(Trial)))
+        channel.send(_outcome(trial))
     except (ModelError, OSError, MemoryError) as error:
         channel.send(Outcome(error=str(error) or "memory ran out"))
     # An engine that hangs or crashes while it shuts down has still answered.

@@ -1,6 +1,7 @@
 """Races and checks engines in throwaway processes, so that a crash or a hang costs no frame."""
 
 import contextlib
+import os
 import re
 import signal
 import socket
@@ -45,6 +46,7 @@ class CheckTask(Struct, frozen=True, tag=True):
 
 class Trial(Struct, frozen=True, kw_only=True):
     task: RaceTask | CheckTask
+    parent_pid: int
     model_id: str
     model_fd: int
     model_path: str
@@ -116,6 +118,7 @@ def _hold(graph: ModelGraph, task: RaceTask | CheckTask, stop: threading.Event |
     file = graph.package.file
     trial = Trial(
         task=task,
+        parent_pid=os.getpid(),
         model_id=graph.model_id,
         model_fd=file.fileno(),
         model_path=str(file.path),

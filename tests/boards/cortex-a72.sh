@@ -49,8 +49,8 @@ print(*project["dependencies"], *project["optional-dependencies"]["openvino"], s
 write_launcher() {
   cat >python <<LAUNCHER
 #!/bin/sh
-export PYTHONHOME='$here/system/usr' PYTHONPATH='$here/site'
-exec qemu-aarch64-static -cpu cortex-a72 -L '$here/system' -0 "\$0" '$here/system/usr/bin/python3.11' "\$@"
+export PYTHONHOME='$here/system/usr' PYTHONPATH='$here/site' QEMU_CPU=\${QEMU_CPU:-cortex-a72}
+exec qemu-aarch64-static -L '$here/system' -0 "\$0" '$here/system/usr/bin/python3.11' "\$@"
 LAUNCHER
   chmod +x python
 }

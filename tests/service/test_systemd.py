@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 CONFIG = "/etc/placerd/config.yaml"
 DROP_INS = "/etc/systemd/system/placerd.service.d"
 PINNED_KHZ = 900_000
+ILLEGAL_INSTRUCTION = "import signal; signal.raise_signal(signal.SIGILL)"
 
 # Streams until its stdin closes, and prints how many frames went in and came out right.
 CLIENT = """
@@ -84,7 +85,7 @@ def restart(pi):
 def offer_torch_for_another_cpu(folder):
     """A wheel that dies on import, in each version that install.sh may ask for."""
     for version in re.findall(r"'torch==(.+?)'", (REPOSITORY / "install.sh").read_text()):
-        write_wheel(folder, "torch", version, "import signal; signal.raise_signal(signal.SIGILL)")
+        write_wheel(folder, "torch", version, ILLEGAL_INSTRUCTION)
 
 
 def test_it_runs_without_root_and_reports_to_systemd(pi):
@@ -100,9 +101,14 @@ def test_it_runs_without_root_and_reports_to_systemd(pi):
     assert "char-video4linux" in unit(pi, "DeviceAllow")
 
 
-def test_it_leaves_neither_roots_files_in_the_clone_nor_onnx_runtimes_telemetry(pi):
+def test_openvino_is_installed_and_races_inside_the_sandbox(pi):
+    race = wait_for(lambda: status(pi)["models"]["default"]["engine"]["race"], what="the race")
+    assert {entry["agrees"] for entry in race if entry["engine"] == "openvino"} == {True}
+
+
+def test_it_leaves_neither_roots_files_in_the_clone_nor_an_engines_telemetry(pi):
     assert pi.run("find /home/pi/placerd -user root") == ""
-    assert pi.run("find /root /var/lib/placerd -name Microsoft") == ""
+    assert pi.run("find /root /var/lib/placerd -name Microsoft -o -name intel") == ""
 
 
 def test_the_log_carries_priorities(pi):
@@ -223,17 +229,23 @@ def test_a_failed_upgrade_leaves_the_service_as_it_was(pi):
 
 def test_an_upgrade_keeps_the_config_the_key_and_what_was_learned(pi):
     edit_config(pi, "temperature_limit_c: 75", "temperature_limit_c: 68")
-    fingerprint = "find /etc/placerd /var/lib/placerd -type f -exec sha256sum {} +"
+    fingerprint = (
+        "find /etc/placerd /var/lib/placerd -type f ! -path '*/engines/*' -exec sha256sum {} +"
+    )
     old_venv = pi.run("readlink /opt/placerd/venv")
     kept = set(pi.run(fingerprint).splitlines())
     assert any("/var/lib/placerd" in line for line in kept)
 
     pi.run("""sed -i 's/^version = .*/version = "99.0"/' placerd/pyproject.toml""", "pi")
     offer_torch_for_another_cpu(pi.path("/srv"))
+    pi.run("sed -i 's/^openvino==.*/openvino==9999/' placerd/constraints.txt", "pi")
+    write_wheel(pi.path("/srv"), "openvino", "9999", ILLEGAL_INSTRUCTION)
     said = pi.run("sudo env PIP_FIND_LINKS='/wheels /srv' placerd/install.sh", "pi")
     assert "Illegal instruction" in said
     assert "found no torch" in said
     assert pi.run("find /opt/placerd -maxdepth 5 -name 'torch*'") == ""
+    assert "found no OpenVINO" in said
+    assert pi.run("find /opt/placerd/venv/ -maxdepth 4 -name 'openvino*'") == ""
     assert (status(pi)["software"], status(pi)["temperature_limit_c"]) == ("99.0", 68)
     assert kept <= set(pi.run(fingerprint).splitlines())
     venvs = {old_venv, pi.run("readlink /opt/placerd/venv")}

@@ -11,6 +11,8 @@ from placerd.core.board import Fan
 from placerd.core.plan import Route
 from placerd.core.prediction import Bottleneck
 from placerd.core.problem import Problem
+from placerd.daemon.status.status import EngineStatus
+from placerd.pipeline.protocol.engine_setup import RaceEntry
 from tests.support.statuses import bare_status, head_status, peer_status, plan_status
 
 
@@ -26,6 +28,24 @@ def test_each_node_has_a_row():
     assert "porch 61.5/75 1200/1400 90% ~5.2 W -" in lines
     assert "shed 61.5/75 1200/1400 90% ~5.2 W 80.0 Mbit/s serves porch" in lines
     assert "2.5 ms firmware: under voltage" in lines
+
+
+def test_each_model_shows_its_engine_and_the_race():
+    race = (
+        RaceEntry(parallel_frames=4, lone_threads=4, fps=21.0, lone_ms=80.0),
+        RaceEntry(engine="openvino", agrees=False, note="it is wrong"),
+    )
+    served = EngineStatus(threads=2, lone_threads=2, is_racing=True, race=race, notes=("why",))
+    lines = shown(head_status(served_engines={"birds": served}), width=120)
+    first = lines.index(
+        "Model default runs on onnxruntime, 4 slots of 1 thread (4 for a lone frame)"
+    )
+    assert lines[first + 1 : first + 5] == [
+        "Model birds runs on onnxruntime, 1 slot of 2 threads; racing for a faster setup",
+        "raced onnxruntime, 4 slots of 1 thread (4 for a lone frame): 21.0 frames/s, 80.0 ms alone",
+        "raced openvino, 1 slot of 1 thread: it is wrong",
+        "why",
+    ]
 
 
 def test_fans_are_shown_for_this_node_and_its_peers():
