@@ -23,6 +23,8 @@ AIM_RATIO = 0.99
 MAX_DEBT_RATIO = 0.1
 # Frames keep coming out, however slowly, while the board can idle under the cap.
 MIN_WORK_RATIO = 0.015
+# A cap below idle power ends the resting, so a meter's noise must never make it seem so.
+METER_MARGIN_RATIO = 0.05
 # A level is regained only with this much to spare, and no sooner than this after the last change.
 HYSTERESIS_RATIO = 0.01
 RISE_DWELL_S = 2.0
@@ -46,16 +48,17 @@ class PowerGuard:
         self._now_s = self._solvent_s = now_s
         self._tick_s = MIN_TICK_S
         self._credit_j = 0.0
-        self._idles_above_cap = self._is_metered = False
+        self._idles_above_cap = self._is_out_of_reach = self._is_metered = False
 
     def review(self, now_s: float, reading: Reading, cap_w: float) -> Verdict:
         self._account(now_s, reading, cap_w)
         estimate = self._estimate
-        # Idle power must be above the cap beyond doubt, since that ends the resting.
-        doubt_w = 0.0 if self._idles_above_cap else 2 * estimate.idle_doubt_w
+        doubt_w = 0.0 if self._is_out_of_reach else 2 * estimate.idle_doubt_w
         self._idles_above_cap = estimate.idle_w - doubt_w > cap_w
+        margin_w = METER_MARGIN_RATIO * cap_w if self._is_metered and doubt_w else 0.0
+        self._is_out_of_reach = estimate.idle_w - doubt_w - margin_w > cap_w
         self.problem = self._find_problem(reading, cap_w)
-        if self._idles_above_cap:
+        if self._is_out_of_reach:
             self._level = 0
             return self._verdict(duty_ratio=1.0, lasting_heat=self._heats[0])
 
