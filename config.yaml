@@ -13,6 +13,7 @@ hardware:
   temperature_sensors: null   # names from `placerd doctor`; null picks the CPU's
   min_frequency_mhz: null     # narrows the range of clocks; null is the hardware's
   max_frequency_mhz: null
+  max_power_w: null           # a cap on this board's mean power, measured or else estimated
   vcgencmd: vcgencmd          # reads a Pi's real clock and throttling; null never runs it
 
 control:
@@ -31,7 +32,8 @@ pipeline:
   compute_precision: exact    # float16 lets an engine use half precision, if it passes the check
   parallel_frames: auto       # frames computed at once on this board
   threads: auto               # for each of them; a number alone means one frame at a time
-  target_fps: null            # null is whatever the clients offer
+  target_fps: null            # the rate to plan for, not a limit; null is what clients offer
+  max_fps: null               # a cap on the work done: clients wait, and cameras drop frames
   max_latency_ms: null
   transfer_precision: exact   # float16 and int8 send less, and change the outputs slightly
   keep_input_local: false     # true never sends the raw input to another node

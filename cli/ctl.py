@@ -26,13 +26,18 @@ def ctl(
 ) -> None:
     """Send a command to a running daemon.
 
-    COMMAND is status, pause, resume, pin, unpin, set, reload, save_checkpoint or observe.
+    COMMAND is status, pause, resume, pin, unpin, set, unset, reload, save_checkpoint or observe.
 
     \b
     placerd ctl pin split=3 frequency_mhz=1200 duration_s=600
     placerd ctl --node all set temperature_limit_c=65
+    placerd ctl set max_power_w=4 persist=true
+    placerd ctl unset max_power_w
     """
-    fields = dict(map(_field, arguments)) | {"command": command}
+    keys = [word for word in arguments if "=" not in word and command.lower() == "unset"]
+    fields = dict(_field(word) for word in arguments if word not in keys) | {"command": command}
+    if keys:
+        fields["key"] = keys
     replies = _send(config_path, node, fields)
     if as_json:
         print_json(replies if node == EVERY_NODE else next(iter(replies.values())))

@@ -20,6 +20,7 @@ SUBCOMMANDS = (
     "status",
     "ctl",
     "infer",
+    "record",
     "restore",
     "install",
     "uninstall",

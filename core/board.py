@@ -15,6 +15,7 @@ Clocks = dict[str, Khz]
 """A level for each frequency domain, by the domain's name."""
 
 ThrottleReason = Literal["under_voltage", "frequency_capped", "throttled", "soft_temperature_limit"]
+Cap = Literal["power", "frequency"]
 
 # At such a load a low clock is not the governor's doing.
 NEVER_RESTS_ABOVE_RATIO = 0.9
@@ -131,7 +132,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """The lowest clock is too hot, so the node takes no work."""
     reason: Literal["heat", "no_temperature"] | None = None
     # Release 0.1.0 refuses a message with any other `reason`, so caps have fields of their own.
-    capped_by: tuple[Literal["power", "frequency"], ...] = ()
+    capped_by: tuple[Cap, ...] = ()
     """The caps that hold the clock below its top level, or the work below full time."""
     duty_ratio: Annotated[float, Meta(gt=0, le=1)] = 1.0
     """The share of the time that the worker may work. Less than 1 only at the lowest level."""

@@ -3,8 +3,10 @@
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from placerd.core.board import BoardState, Clocks
+from placerd.core.latencies import Latencies, percentile_s
 from placerd.core.plan import Codec, Pin, Plan, Precision, Span
 from placerd.core.profile import ModelProfile
 
@@ -106,6 +108,10 @@ class Traffic(Struct, frozen=True, kw_only=True):
     """From arriving to setting out on a route, summed over the delivered frames."""
     backlog_frames: int = 0
     """Waiting at the head for room on a route when the window ended."""
+    held_s: float = 0.0
+    """The part of `waiting_s` that `max_fps` asked for."""
+    latencies: Latencies = ()
+    """Of the delivered frames, from arrival to result. Only a daemon fills it in."""
 
     @property
     def fps(self) -> float:
@@ -121,6 +127,24 @@ class Traffic(Struct, frozen=True, kw_only=True):
         total_s = self.waiting_s + self.latency_s
         return 1000 * total_s / self.delivered_frames if self.delivered_frames else None
 
+    @property
+    def latency_p95_ms(self) -> float | None:
+        """The 95th percentile of `latencies`, rounded up by at most 2%."""
+        latency_s = percentile_s(self.latencies, 0.95)
+        return latency_s and 1000 * latency_s
+
+    def within(self, max_fps: float | None) -> "Traffic":
+        """As if clients had kept to the cap themselves, since no plan can change what it costs."""
+        if max_fps is None:
+            return self
+        allowed_frames = max(self.delivered_frames, int(max_fps * self.window_s))
+        return replace(
+            self,
+            offered_frames=min(self.offered_frames, allowed_frames),
+            waiting_s=max(0.0, self.waiting_s - self.held_s),
+            held_s=0.0,
+        )
+
     def __add__(self, later: "Traffic") -> "Traffic":
         return Traffic(
             window_s=self.window_s + later.window_s,
@@ -132,6 +156,8 @@ class Traffic(Struct, frozen=True, kw_only=True):
             hops=self.hops + later.hops,
             waiting_s=self.waiting_s + later.waiting_s,
             backlog_frames=later.backlog_frames if later.window_s else self.backlog_frames,
+            held_s=self.held_s + later.held_s,
+            latencies=self.latencies + later.latencies,
         )
 
 

@@ -139,6 +139,8 @@ class CommandQueue:
                 settings.unpin(self._named(command.model))
             case commands.Set():
                 self._set(command)
+            case commands.Unset():
+                self._unset(command)
         log.debug("ran %s", command)
         return {"paused": settings.paused, "overrides": settings.overrides}
 
@@ -168,12 +170,21 @@ class CommandQueue:
     def _set(self, command: commands.Set) -> None:
         settings, model = self._settings, self._named(command.model)
         changes = settings.checked_changes(command)
+        if command.policy not in (msgspec.UNSET, *BUILT_IN_POLICIES):
+            raise PlacerdError(f"policy must be one of {', '.join(BUILT_IN_POLICIES)}")
+        if command.persist:
+            settings.persist(changes, model)
         if command.policy is not msgspec.UNSET:
-            if command.policy not in BUILT_IN_POLICIES:
-                raise PlacerdError(f"policy must be one of {', '.join(BUILT_IN_POLICIES)}")
             names = settings.models if model is None else [model]
             self._models.use_policies(dict.fromkeys(names, command.policy), settings.config)
         settings.change(changes, model)
+
+    def _unset(self, command: commands.Unset) -> None:
+        settings = self._settings
+        keys = commands.SET_KEYS if command.key is msgspec.UNSET else command.key
+        settings.unset({keys} if isinstance(keys, str) else set(keys), self._named(command.model))
+        policies = {name: settings.policy(name) for name in settings.models}
+        self._models.use_policies(policies, settings.config)
 
     def _reload(self) -> dict[str, list[str]]:
         running = self._settings.config

@@ -22,7 +22,8 @@ def model_state(model: OwnModel, settings: Settings, report: ModelReport | None)
     record, goal = model.record, settings.goal(model.name)
     revision, profile = record.revision, record.profile
     file = Path((revision.settings if revision else model.settings).path)
-    met = target_met(goal, model.meter.recent)
+    max_fps = settings.max_fps(model.name)
+    met = target_met(goal, model.meter.recent.within(max_fps))
     problems = tuple(_problems(model, target_missed=met is False))
     if list(settings.models) != [DEFAULT_NAME]:
         problems = tuple(replace(p, message=f"Model {model.name}: {p.message}") for p in problems)
@@ -45,6 +46,7 @@ def model_state(model: OwnModel, settings: Settings, report: ModelReport | None)
         target_fps=goal.target_fps,
         max_latency_ms=goal.max_latency_ms,
         target_met=met,
+        max_fps=max_fps,
         overrides=settings.overrides.get("models", {}).get(model.name, {}),
         frames=model.meter.status,
         problems=problems,

@@ -1,5 +1,7 @@
 """One step of the agent's loop: hear, decide, then instruct the worker, the peers and the guard."""
 
+import os
+
 from msgspec.structs import replace
 
 from placerd.core.board import BoardState, ClockRequest
@@ -80,6 +82,7 @@ class Node:
             services=terms.services if terms else (),
             addresses=terms.addresses if terms else self.survey.follower_addresses,
             shedding=board.verdict.shedding,
+            allowed_cores=_allowed_cores(board),
             clock_ratio=round(board.spec.clock_ratio(board.reading.actual_khz), 2),
             banned=worker.banned(now_s),
         )
@@ -154,3 +157,8 @@ class Node:
             clocks = (request.clocks if request else {}) | pinned
             return ClockRequest(clocks=clocks, busy=request.busy if request else False)
         return request
+
+
+def _allowed_cores(board: BoardState) -> float | None:
+    cpu_count = sum(domain.cpu_count for domain in board.spec.domains) or os.cpu_count() or 1
+    return board.verdict.duty_ratio * cpu_count if board.verdict.duty_ratio < 1 else None

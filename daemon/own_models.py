@@ -216,6 +216,7 @@ class OwnModels:
             prepare=rollout.spans_on(self._node),
             transfer_precision=goal.transfer_precision,
             keep_input_local=goal.keep_input_local,
+            max_fps=self._settings.max_fps(model.name),
         )
 
 

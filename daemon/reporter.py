@@ -19,6 +19,7 @@ from placerd.daemon.status.notify import Notifier
 from placerd.daemon.status.problem_log import ProblemLog
 from placerd.daemon.status.readiness import reasons_not_ready
 from placerd.daemon.status.status import (
+    FrameStatus,
     ModelState,
     ModelSummary,
     Role,
@@ -33,8 +34,12 @@ from placerd.support.periodic import Cadence
 PEERS_PER_STATE_S = 8
 
 _MAIN_FIELDS = (
-    *("policy", "objective", "target_fps", "max_latency_ms", "target_met"),
+    *("policy", "objective", "target_fps", "max_latency_ms", "target_met", "max_fps"),
     *("plan", "pending_plan", "runners_up"),
+)
+_MAIN_FRAME_FIELDS = (
+    *("fps", "latency_ms", "arrival_latency_ms", "latency_p95_ms"),
+    *("backlog", "counted_s", "blocked_s"),
 )
 
 
@@ -95,6 +100,7 @@ class Reporter:
             paused=settings.paused,
             dry_run=node.dry_run,
             overrides=settings.overrides,
+            persisted=settings.persisted,
             broker_connected=self._broker.connected if self._broker else None,
             worker_pid=worker.child.pid if worker else None,
             peers=tuple(
@@ -120,10 +126,10 @@ class Reporter:
     def _main_fields(self, main: ModelState | None) -> dict[str, Any]:
         """The fields that name no model. Their counts are sums, and the rest describes `main`."""
         node = self._node
+        main_frames = main.frames if main else FrameStatus()
         frames = msgspec.structs.replace(
             node.models.meter.status,
-            fps=main.frames.fps if main else 0.0,
-            latency_ms=main.frames.latency_ms if main else None,
+            **{key: getattr(main_frames, key) for key in _MAIN_FRAME_FIELDS},
             computed_here=node.stage_frames,
         )
         if main:
@@ -145,7 +151,14 @@ class Reporter:
 
     def _problems(self, models: Iterable[ModelState]) -> Iterator[Problem]:
         node = self._node
-        for part in (node.guard.board, node.worker, *models, node.survey, node.source):
+        for part in (
+            node.guard.board,
+            node.settings,
+            node.worker,
+            *models,
+            node.survey,
+            node.source,
+        ):
             if part:
                 yield from part.problems
         if node.worker:
@@ -165,6 +178,10 @@ class Reporter:
             stage_compute_s=node.stage_compute_s,
             target_missed_s=self._target_missed_s,
         )
+        for name, model in node.models.by_name.items():
+            total = model.meter.total
+            seconds = total.waiting_s + total.latency_s
+            totals.model_latencies[name] = (model.meter.arrival_counts, seconds)
         if worker := node.worker:
             depths = [model.queue_depths for model in worker.report.models.values()]
             totals.queue_depths = {

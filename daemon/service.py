@@ -78,6 +78,7 @@ class _Service:
         self._agent = Periodic("agent", _agent_period_s(config), self._tick)
         self.notifier = Notifier()
         self._settings = Settings(config)
+        self._settings.restore()
 
         self._guard = GuardLoop(
             assembly.open_board(config, stack, dry_run=dry_run),
@@ -85,6 +86,8 @@ class _Service:
             limit_c=config.control.temperature_limit_c,
             now_s=time.monotonic(),
             on_tick=self._feed_watchdog,
+            caps=lambda: self._settings.caps,
+            on_duty_change=self._agent.wake,
         )
         self._broker = assembly.make_broker(config, self._stamper)
         self._link: socket.socket | None = None

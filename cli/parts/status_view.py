@@ -172,6 +172,11 @@ def _notes(board: BoardStatus) -> Iterator[Text]:
         yield _text(f"serves {board.serving}")
     if board.guard:
         yield _text(_GUARD_NOTES[board.guard], "yellow")
+    if "power" in board.capped_by:
+        resting = f", works {board.duty_ratio:.0%} of the time" if board.duty_ratio < 1 else ""
+        yield _text(f"power cap {board.max_power_w:g} W{resting}", "yellow")
+    if "frequency" in board.capped_by:
+        yield _text(f"clock cap {board.max_frequency_mhz:g} MHz", "yellow")
     if board.shedding:
         yield _text("takes no work", "red")
     for fan in board.fans:

@@ -58,6 +58,7 @@ class WorkerHandle:
         self._wake = wake
         self._events: deque[tuple[float, _News]] = deque(maxlen=MAX_UNREAD_EVENTS)
         self._gist: object = None
+        self._backlogged: set[str] = set()
         self._activity: tuple[int, int] | None = None
         self._active_s = self.reported_s
         self._killed_pid: int | None = None
@@ -119,9 +120,16 @@ class WorkerHandle:
         if isinstance(event, WorkerReport):
             own = [model.status for model in event.models.values()]
             gist = (own, event.served, {link.receiver for link in event.links})
+            if self._has_new_backlog(event):
+                self._wake()
         if gist != self._gist:
             self._gist = gist
             self._wake()
+
+    def _has_new_backlog(self, report: WorkerReport) -> bool:
+        before = self._backlogged
+        self._backlogged = {n for n, model in report.models.items() if model.traffic.backlog_frames}
+        return not self._backlogged <= before
 
     def _brief_successor(self, event: _News) -> None:
         """Not left to `poll`, which may come after the next worker has started."""

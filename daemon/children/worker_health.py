@@ -47,7 +47,7 @@ class FrameHealth:
             self._failure_gap_s = now_s - self._failure_s if self._failures else 0.0
             self._failures += failures
             self._failure_s, self._failure = now_s, report.failure or "no reason was given"
-        if not any(report.queue_depths.values()):
+        if report.is_held or not any(report.queue_depths.values()):
             self._stalled_since_s = None
         elif results or failures or self._stalled_since_s is None:
             self._stalled_since_s = now_s

@@ -55,6 +55,15 @@ class Set(_ModelCommand, frozen=True, tag="set"):
     max_latency_ms: Positive | UnsetType | None = UNSET
     policy: str | UnsetType = UNSET
     temperature_limit_c: Annotated[float, Meta(ge=30)] | UnsetType = UNSET
+    max_fps: Positive | UnsetType | None = UNSET
+    max_power_w: Positive | UnsetType | None = UNSET
+    max_frequency_mhz: Positive | UnsetType | None = UNSET
+    persist: bool = False
+
+
+class Unset(_ModelCommand, frozen=True, tag="unset"):
+    key: str | Annotated[tuple[str, ...], Meta(min_length=1)] | UnsetType = UNSET
+    """One or several of `SET_KEYS`. Left out: all."""
 
 
 class Reload(_Command, frozen=True, tag="reload"):
@@ -65,11 +74,17 @@ class SaveCheckpoint(_Command, frozen=True, tag="save_checkpoint"):
     pass
 
 
-Command = ShowStatus | Observe | Pause | Resume | SetPin | Unpin | Set | Reload | SaveCheckpoint
+Command = (
+    ShowStatus | Observe | Pause | Resume | SetPin | Unpin | Set | Unset | Reload | SaveCheckpoint
+)
 
 COMMANDS: dict[str, type[Command]] = {
     kind.__struct_config__.tag: kind for kind in get_args(Command)
 }
+
+
+_NOT_OVERRIDES = ("id", "model", "persist")
+SET_KEYS = tuple(key for key in Set.__struct_fields__ if key not in _NOT_OVERRIDES)
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -83,6 +98,11 @@ class _Identified(Struct):
     id: CommandId = None
     body: "_Identified | None" = None
     """A signed command is wrapped in one."""
+
+
+def given_keys(command: Set | SetPin) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(command).items()
+    return {k: value for k, value in fields if k not in _NOT_OVERRIDES and value is not UNSET}
 
 
 def refusal(command_id: CommandId, error: object) -> Reply:

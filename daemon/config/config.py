@@ -43,6 +43,7 @@ class HardwareConfig(Section, frozen=True):
     temperature_sensors: tuple[str, ...] | None = None
     min_frequency_mhz: Positive | None = None
     max_frequency_mhz: Positive | None = None
+    max_power_w: Positive | None = None
     vcgencmd: str | None = "vcgencmd"
 
 
@@ -65,6 +66,7 @@ class PipelineConfig(Section, frozen=True):
     threads: Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"] = "auto"
     parallel_frames: Annotated[int, Meta(ge=1, le=32)] | Literal["auto"] = "auto"
     target_fps: Positive | None = None
+    max_fps: Positive | None = None
     max_latency_ms: Positive | None = None
     transfer_precision: Precision = "exact"
     keep_input_local: bool = False

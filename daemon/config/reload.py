@@ -7,6 +7,7 @@ from placerd.pipeline.protocol.description import TaskSettings
 
 RELOADABLE_KEYS = (
     "node.log_level",
+    "hardware.max_power_w",
     "control.period_s",
     "control.policy",
     "control.objective",
@@ -16,6 +17,7 @@ RELOADABLE_KEYS = (
     "pipeline.model",
     "pipeline.input_shapes",
     "pipeline.target_fps",
+    "pipeline.max_fps",
     "pipeline.max_latency_ms",
     "pipeline.transfer_precision",
     "pipeline.keep_input_local",

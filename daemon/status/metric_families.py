@@ -12,10 +12,10 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 
-from placerd.core.board import ThrottleReason
+from placerd.core.board import Cap, ThrottleReason
+from placerd.core.latencies import LATENCY_BUCKETS_S
 from placerd.core.prediction import Bottleneck
 from placerd.daemon.status.status import Status, Totals
-from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S
 
 Value = float | None
 """None is no data, and makes no series."""
@@ -27,7 +27,19 @@ _BYTES_PER_MEGABIT = 1e6 / 8
 
 
 def metric_families(status: Status, totals: Totals) -> Iterator[Metric]:
-    for group in (_node, _board, _fans, _links, _plan, _frames, _sources, _agent, _health):
+    for group in (
+        _node,
+        _board,
+        _fans,
+        _links,
+        _plan,
+        _frames,
+        _latencies,
+        _caps,
+        _sources,
+        _agent,
+        _health,
+    ):
         yield from group(status, totals)
 
 
@@ -101,7 +113,6 @@ def _frames(status: Status, totals: Totals) -> Iterator[Metric]:
         "frames", "Frames that entered here.", outcomes if status.model else {}, "outcome"
     )
     yield _counter("frame_reruns", "Frames run again after a peer failed.", frames.rerun)
-    yield _latency(totals)
     yield _counter("stage_frames", "Frames computed here, for any head.", frames.computed_here)
     yield _counter("stage_compute_seconds", "Time spent on them.", totals.stage_compute_s)
     yield _gauge("queue_frames", "Frames waiting in the worker.", totals.queue_depths, "queue")
@@ -141,15 +152,32 @@ def _health(status: Status, totals: Totals) -> Iterator[Metric]:
     yield _gauge("problem", "1 for each problem that the status lists.", problems, "code")
 
 
-def _latency(totals: Totals) -> Metric:
-    bounds = [*map(str, LATENCY_BUCKETS_S), "+Inf"]
-    counts = itertools.accumulate(totals.latency_counts or [0] * len(bounds))
-    return HistogramMetricFamily(
+def _latencies(_: Status, totals: Totals) -> Iterator[Metric]:
+    yield HistogramMetricFamily(
         "placerd_frame_latency_seconds",
         "From setting out on a route to the result.",
-        buckets=list(zip(bounds, counts, strict=True)),
+        buckets=_buckets(totals.latency_counts),
         sum_value=totals.latency_s,
     )
+    by_model = HistogramMetricFamily(
+        "placerd_model_latency_seconds", "From a frame's arrival to its result.", labels=["model"]
+    )
+    for model, (counts, sum_s) in totals.model_latencies.items():
+        by_model.add_metric([model], _buckets(counts), sum_s)
+    yield by_model
+
+
+def _caps(status: Status, _: Totals) -> Iterator[Metric]:
+    rates = {name: model.max_fps for name, model in status.models.items()}
+    holding = _flags(get_args(Cap), status.capped_by)
+    yield _gauge("max_power_watts", "The cap on this board's power.", status.max_power_w)
+    yield _gauge("capped", "1 while this cap holds the board back.", holding, "cap")
+    yield _gauge("model_max_frames_per_second", "The cap on a model's rate.", rates, "model")
+
+
+def _buckets(counts: tuple[int, ...]) -> list[tuple[str, float]]:
+    bounds = [*map(str, LATENCY_BUCKETS_S), "+Inf"]
+    return list(zip(bounds, itertools.accumulate(counts or [0] * len(bounds)), strict=True))
 
 
 def _gauge(name: str, meaning: str, values: Value | Series, labels: str = "") -> Metric:

@@ -32,6 +32,10 @@ def board_fields(node: str, board: BoardState, serving: str | None) -> dict[str,
         "power_w": round(reading.power_w, 2),
         "power_source": reading.power_source,
         "serving": serving,
+        "max_power_w": board.caps.max_power_w,
+        "max_frequency_mhz": board.caps.max_frequency_khz and board.caps.max_frequency_khz / 1000,
+        "capped_by": board.verdict.capped_by,
+        "duty_ratio": board.verdict.duty_ratio,
     }
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from placerd.core.board import Fan, ThrottleReason
+from placerd.core.board import Cap, Fan, ThrottleReason
 from placerd.core.observation import Objective
 from placerd.core.plan import Route
 from placerd.core.prediction import Prediction
@@ -40,6 +40,12 @@ class BoardStatus(Struct, frozen=True, kw_only=True):
     power_source: Literal["measured", "estimated"]
     serving: str | None
     """The head whose lease this node is under."""
+    max_power_w: float | None = None
+    max_frequency_mhz: float | None = None
+    capped_by: tuple[Cap, ...] = ()
+    """The caps that hold the board back now."""
+    duty_ratio: float = 1.0
+    """The share of the CPUs' time that `max_power_w` leaves the worker."""
     fans: tuple[Fan, ...] = ()
 
 
@@ -76,6 +82,17 @@ class FrameStatus(Struct, frozen=True, kw_only=True):
     """By a live source that was faster than the pipeline."""
     rerun: int = 0
     computed_here: int = 0
+    offered: int = 0
+    """Handed in by clients, or dropped by a live source."""
+    backlog: int = 0
+    """Waiting for room on a route now."""
+    arrival_latency_ms: float | None = None
+    """Like `latency_ms`, but from a frame's arrival, as is its 95th percentile."""
+    latency_p95_ms: float | None = None
+    counted_s: float = 0.0
+    """The time that the counts cover."""
+    blocked_s: float = 0.0
+    """The part of it in which a frame waited for room."""
 
 
 class EngineStatus(EngineSetup, frozen=True, kw_only=True):
@@ -119,6 +136,7 @@ class ModelState(Struct, frozen=True, kw_only=True):
     runners_up: tuple[PlanStatus, ...]
     problems: tuple[Problem, ...]
     engine: EngineStatus | None = None
+    max_fps: float | None = None
 
 
 class SourceStatus(Struct, frozen=True, kw_only=True):
@@ -170,6 +188,10 @@ class Status(BoardStatus, frozen=True, kw_only=True):
         own = {name: model.engine for name, model in self.models.items() if model.engine}
         return own | self.served_engines
 
+    max_fps: float | None = None
+    persisted: dict[str, Any] = {}
+    """The overrides that outlast a restart."""
+
 
 class Totals(Struct, kw_only=True):
     """What `/metrics` shows beyond the status: counts since the start, and a few gauges."""
@@ -179,6 +201,8 @@ class Totals(Struct, kw_only=True):
     latency_counts: tuple[int, ...] = ()
     """Per bucket of `LATENCY_BUCKETS_S`, not cumulative."""
     latency_s: float = 0.0
+    model_latencies: dict[str, tuple[tuple[int, ...], float]] = {}
+    """By model, the same two from each frame's arrival."""
     stage_compute_s: float = 0.0
     queue_depths: dict[str, int] = {}
     decisions: int = 0

@@ -18,9 +18,6 @@ from placerd.pipeline.protocol.engine_setup import (
 )
 from placerd.support.addresses import Address
 
-# Upper bounds of the latency histogram; one more count follows for all that is slower.
-LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
-
 
 class RunSettings(EngineSettings, frozen=True, kw_only=True):
     """How this board runs a model."""
@@ -111,6 +108,7 @@ class ModelOrders(Struct, frozen=True, kw_only=True):
     """Stages to build ahead of a plan."""
     transfer_precision: Precision = "exact"
     keep_input_local: bool = False
+    max_fps: float | None = None
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -126,6 +124,8 @@ class Orders(Struct, frozen=True, kw_only=True):
     """Of the leased peers, or of the other nodes that serve the same head."""
     shedding: bool = False
     """Compute nothing here: the board is too hot."""
+    allowed_cores: float | None = None
+    """How many cores the worker may keep busy on average, if a power cap makes it rest."""
     clock_ratio: float = 1.0
     """The board's real clock, to note beside timings."""
     banned: dict[str, tuple[Span, ...]] = {}
@@ -176,6 +176,8 @@ class ModelReport(Struct, frozen=True, kw_only=True):
     """Why the last of them failed."""
     delay: str | None = None
     """Why frames are waiting, if any are."""
+    is_held: bool = False
+    """No frame is under way, and `max_fps` lets none start yet."""
     rerun_frames: int = 0
     latency_counts: tuple[int, ...] = ()
     """Delivered frames in each of `LATENCY_BUCKETS_S`, not cumulative."""

@@ -13,6 +13,7 @@ from placerd.pipeline.link.peer_links import PeerLinks
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.protocol.messages import Orders, RunSettings, WorkerEvent, WorkerSettings
+from placerd.pipeline.runtime.cpu_allowance import CpuAllowance
 from placerd.pipeline.runtime.memory_budget import MemoryBudget
 from placerd.pipeline.runtime.pool import SharedClock, ThreadPool
 from placerd.pipeline.runtime.tally import BoardTally
@@ -43,9 +44,10 @@ class WorkerContext:
         self.store = ModelStore(Path(settings.state_dir) / "models", settings.model_cache_bytes)
         self.trials = TrialTurns()
         self.clock = SharedClock()
-        self.compute = ThreadPool("compute")
+        self.allowance = CpuAllowance()
+        self.compute = ThreadPool("compute", self.allowance)
         # Frames that leave whole are encoded here, so as not to queue behind those that stay.
-        self.coder = ThreadPool("coder")
+        self.coder = ThreadPool("coder", self.allowance)
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loads = 0
 

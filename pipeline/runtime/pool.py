@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Self, TypeVar
 
+from placerd.pipeline.runtime.cpu_allowance import CpuAllowance
 from placerd.pipeline.runtime.turns import Account, FairQueue
 
 T = TypeVar("T")
@@ -17,8 +18,9 @@ _Job = tuple[Callable[[], Any], Callable[[Any], None]]
 class ThreadPool:
     """Threads for the frames' path, where an executor's futures would show in the frame rate."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, allowance: CpuAllowance | None = None) -> None:
         self._name = name
+        self._allowance = allowance or CpuAllowance()
         self._loop = asyncio.get_running_loop()
         self._jobs: FairQueue[_Job] = FairQueue()
         self._common = Account()
@@ -85,7 +87,7 @@ class ThreadPool:
     def _run_one(self, work: Callable[[], object], then: Callable[[object], None]) -> None:
         self._then_by_thread[threading.get_ident()] = then
         try:
-            outcome = work()
+            outcome = self._allowance.run(work) if self._allowance.cores else work()
         except Exception as error:
             # Its traceback and causes would keep the frame's arrays in memory.
             outcome = error.with_traceback(None)

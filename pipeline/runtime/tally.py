@@ -2,14 +2,16 @@
 
 import bisect
 import time
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from placerd.core.latencies import LATENCY_BUCKETS_S, bin_of
 from placerd.core.observation import HopSample, StageSample, Traffic
 from placerd.pipeline.protocol.link_messages import FrameTimings
-from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S, ModelReport, WorkerReport
+from placerd.pipeline.protocol.messages import ModelReport, WorkerReport
 
 Sample = TypeVar("Sample", StageSample, HopSample)
 
@@ -51,7 +53,8 @@ class BoardTally:
 class Tally:
     """The frames of one of the node's own models, through all its swaps."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, on_blocked: Callable[[], None] = lambda: None) -> None:
+        self._on_blocked = on_blocked
         self._blocked_since_s: float | None = None
         self._failure: str | None = None
         self._start(time.monotonic())
@@ -61,6 +64,8 @@ class Tally:
         now_s = time.monotonic()
         if self._blocked_since_s is not None:
             self._blocked_s += now_s - self._blocked_since_s
+        elif blocked:
+            self._on_blocked()
         self._blocked_since_s = now_s if blocked else None
 
     def note_failed(self, reason: str) -> None:
@@ -72,7 +77,12 @@ class Tally:
         self._stages: dict[Hashable, StageSample] = {}
         self._hops: dict[Hashable, HopSample] = {}
 
-    def note_delivered(self, timings: FrameTimings, latency_s: float) -> None:
+    def note_delivered(
+        self, timings: FrameTimings, latency_s: float, *, waiting_s: float, held_s: float
+    ) -> None:
+        self._waiting_s += waiting_s
+        self._held_s += held_s
+        self._latencies[bin_of(waiting_s + latency_s)] += 1
         self._latency_s += latency_s
         self._latency_counts[bisect.bisect_left(LATENCY_BUCKETS_S, latency_s)] += 1
         for stage in timings.stages:
@@ -81,7 +91,7 @@ class Tally:
             key = (hop.sender, hop.receiver, hop.split, hop.codec)
             _add(self._hops, key, hop, "wire_bytes", "encode_s", "decode_s")
 
-    def take(self) -> ModelReport:
+    def take(self, backlog_frames: int) -> ModelReport:
         """A report that holds the counts, which then start again."""
         self.note_blocked(self._blocked_since_s is not None)
         now_s = time.monotonic()
@@ -93,6 +103,10 @@ class Tally:
             latency_s=self._latency_s,
             stages=tuple(self._stages.values()),
             hops=tuple(self._hops.values()),
+            waiting_s=self._waiting_s,
+            backlog_frames=backlog_frames,
+            held_s=self._held_s,
+            latencies=tuple(self._latencies.items()),
         )
         report = ModelReport(
             traffic=traffic,
@@ -108,7 +122,8 @@ class Tally:
         self.offered_frames = self.rerun_frames = self._failed_frames = 0
         self._failure = None
         self._started_s = now_s
-        self._blocked_s = self._latency_s = 0.0
+        self._blocked_s = self._latency_s = self._waiting_s = self._held_s = 0.0
+        self._latencies: Counter[float] = Counter()
         self._latency_counts = [0] * (len(LATENCY_BUCKETS_S) + 1)
         self.forget_samples()
 

@@ -81,6 +81,9 @@ class Job:
         self.inputs = inputs
         self.held_bytes = held_bytes
         """Its part of the memory budget."""
+        self.arrived_s = caller.header_s
+        self.held_s = 0.0
+        """For how long `max_fps` made it wait."""
         self.failure: str | None = None
         """What went wrong on a route, after which only the head itself may try again."""
         self.runs_alone = False
@@ -95,6 +98,10 @@ class Job:
     @property
     def abandoned(self) -> bool:
         return not self.caller.is_open
+
+    @property
+    def has_started(self) -> bool:
+        return not self._waiting
 
     def start(self) -> None:
         if self._waiting:
@@ -134,6 +141,8 @@ class Caller(Connection[Request]):
         self.unanswered = 0
         self.active_s = time.monotonic()
         """When bytes last moved, in either direction."""
+        self.header_s = self.active_s
+        """When its latest frame began to arrive."""
         self.announced: tuple[FrameHeader, int] | None = None
         """A frame whose body is left in the socket until it is let in, and that body's size."""
         self.model_name: str | None = None
@@ -181,6 +190,7 @@ class Caller(Connection[Request]):
 
     def on_header(self, header: Request, body_bytes: int) -> None:
         if isinstance(header, FrameHeader):
+            self.header_s = time.monotonic()
             self.listener.announce(self, header, body_bytes)
             self.count_waiting(0)
         elif body_bytes:

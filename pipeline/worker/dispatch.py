@@ -31,6 +31,7 @@ from placerd.pipeline.worker import lanes
 from placerd.pipeline.worker.callers import ClientListener, Job
 from placerd.pipeline.worker.lanes import Lane
 from placerd.pipeline.worker.offers import Offers
+from placerd.pipeline.worker.rate_cap import RateCap
 from placerd.pipeline.worker.router import NO_ROUTE, Router
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ class Dispatcher:
     ) -> None:
         self.router = Router(context, model, profile, orders)
         self.waiting: deque[Job] = deque()
+        self.rate_cap = RateCap(lambda: self.router.orders.max_fps, on_due=self.pump)
         self.is_retired = False
         """Another revision has the name, and what is measured here would mislead its planner."""
         self._name, self._revision = name, revision
@@ -100,7 +102,8 @@ class Dispatcher:
         while self.waiting and not self.router.orders.hold and self._place(self.waiting[0]):
             self.waiting.popleft()
         if not self.is_retired:
-            self._tally.note_blocked(bool(self.waiting or self._listener.waiting_for(self._name)))
+            waiting = self.waiting or self._listener.waiting_for(self._name)
+            self._tally.note_blocked(bool(waiting) and not self.rate_cap.is_holding)
 
     def tick(self, now_s: float) -> None:
         for flight in self._flights.values():
@@ -173,6 +176,8 @@ class Dispatcher:
             return True
         if not self._listener.has_room_for_results():
             return False
+        if not job.has_started and self.rate_cap.holds_back():
+            return False
         candidates = self.router.home_lanes() if job.failure else self.router.open_lanes()
         lane = lanes.choose(candidates, self._home_backlog, self._model.setup.parallel_frames)
         if lane:
@@ -192,6 +197,8 @@ class Dispatcher:
         if not lane.frames:
             lane.progress_s = flight.started_s
         lane.frames += 1
+        if not job.has_started:
+            job.held_s = self.rate_cap.note_start(flight.started_s, job.arrived_s)
         job.start()
         pool, step = self._context.coder, None
         if lane.home_span:
@@ -279,7 +286,12 @@ class Dispatcher:
         if flight.lane.peers:
             flight.lane.learn(outputs.timings, wait_s=flight.wait_s)
         timings = FrameTimings() if self.is_retired else outputs.timings
-        self._tally.note_delivered(timings, now_s - flight.started_s)
+        self._tally.note_delivered(
+            timings,
+            now_s - flight.started_s,
+            waiting_s=flight.started_s - flight.job.arrived_s,
+            held_s=flight.job.held_s,
+        )
         self._on_delivered(flight.job, outputs.timings)
 
     def _fail(self, job: Job, reason: str) -> None:

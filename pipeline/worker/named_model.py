@@ -26,6 +26,7 @@ from placerd.pipeline.protocol.messages import (
 )
 from placerd.pipeline.runtime.context import reason_for
 from placerd.pipeline.runtime.tally import Tally
+from placerd.pipeline.worker.backlog_alarm import BacklogAlarm
 from placerd.pipeline.worker.revisions import decoding_fault, read_revision
 from placerd.pipeline.worker.tenant import HeadParts, Tenant
 
@@ -52,7 +53,8 @@ class NamedModel:
         self._parts = parts
         self._on_change = on_change
         self._on_described = on_described
-        self._tally = Tally()
+        self._alarm = BacklogAlarm(self._backlog, parts.context.report_soon)
+        self._tally = Tally(on_blocked=self._alarm.on_blocked)
         self._orders: ModelOrders | None = None
         self._tried: ModelSettings | None = None
         self._refusal: str | None = None
@@ -110,16 +112,28 @@ class NamedModel:
                 caller.explain_delay(reason)
 
     def take_report(self) -> ModelReport:
-        dispatchers = [tenant.dispatcher for tenant in self.tenants]
-        waiting = len(self._parts.listener.waiting_for(self.name))
-        waiting += sum(len(dispatcher.waiting) for dispatcher in dispatchers)
-        under_way = sum(dispatcher.frames_under_way for dispatcher in dispatchers)
+        waiting = self._waiting_frames
+        under_way = sum(tenant.dispatcher.frames_under_way for tenant in self.tenants)
         return replace(
-            self._tally.take(),
+            self._tally.take(self._alarm.count()),
+            is_held=self._is_held and not under_way,
             status=self.tenant.status if self.tenant else None,
             delay=self._reason_for_delay() if waiting else None,
             queue_depths={"waiting": waiting, "under_way": under_way},
         )
+
+    @property
+    def _waiting_frames(self) -> int:
+        let_in = sum(len(tenant.dispatcher.waiting) for tenant in self.tenants)
+        return let_in + len(self._parts.listener.waiting_for(self.name))
+
+    @property
+    def _is_held(self) -> bool:
+        return self.tenant is not None and self.tenant.dispatcher.rate_cap.is_holding
+
+    def _backlog(self) -> int:
+        """The frames that a better plan could start."""
+        return 0 if self._is_held else self._waiting_frames
 
     async def _catch_up(self, earlier: Revision | None = None) -> None:
         if earlier:

@@ -197,12 +197,16 @@ class Tenant:
 
     def reason_for_delay(self) -> str:
         router = self.dispatcher.router
+        if self.dispatcher.rate_cap.is_holding:
+            return f"max_fps lets only {router.orders.max_fps:g} frames start each second"
         if router.orders.hold:
             return "a node is making room in its memory for the next plan"
         if not self._parts.listener.has_room_for_results():
             return "clients are not taking their results"
         if not router.open_lanes():
             return router.home_obstacle() or "the model's session is still being built"
+        if self._parts.context.allowance.cores:
+            return "the worker rests between frames, to keep to max_power_w"
         is_let_in = bool(self.dispatcher.waiting)
         return "every route is full" if is_let_in else "earlier frames fill the memory"
 

@@ -68,6 +68,7 @@ class Worker:
 
     def _follow(self, orders: Orders) -> None:
         self._context.orders = orders
+        self._context.allowance.limit(orders.allowed_cores)
         unwanted = {self._settings.node, *(service.head for service in orders.services)}
         addresses = {name: at for name, at in orders.addresses.items() if name not in unwanted}
         self._peer_links.connect(addresses, probed=orders.leased)

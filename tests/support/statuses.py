@@ -3,6 +3,7 @@
 from msgspec.structs import asdict, replace
 
 from placerd.core.board import Fan
+from placerd.core.latencies import LATENCY_BUCKETS_S
 from placerd.core.plan import Route
 from placerd.core.prediction import Prediction
 from placerd.core.problem import Problem
@@ -18,7 +19,6 @@ from placerd.daemon.status.status import (
     Status,
     Totals,
 )
-from placerd.pipeline.protocol.messages import LATENCY_BUCKETS_S
 
 _BOARD = {
     "board": "Raspberry Pi 4 Model B",
@@ -36,6 +36,7 @@ _BOARD = {
     "power_w": 5.2,
     "power_source": "estimated",
     "serving": None,
+    "max_power_w": 6.0,
 }
 
 
@@ -70,6 +71,7 @@ def head_status(**changes):
         policy="dqn",
         objective="throughput",
         target_fps=10.0,
+        max_fps=15.0,
         max_latency_ms=None,
         target_met=True,
         paused=False,
@@ -134,6 +136,7 @@ def busy_totals():
         energy_j={"estimated": 520.0},
         latency_counts=(2,) * (len(LATENCY_BUCKETS_S) + 1),
         latency_s=13.5,
+        model_latencies={"default": ((2,) * (len(LATENCY_BUCKETS_S) + 1), 15.0)},
         stage_compute_s=6.0,
         queue_depths={"compute": 2},
         decisions=100,
