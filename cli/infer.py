@@ -8,6 +8,7 @@ import click
 
 from placerd.cli.parts.options import config_option, json_option, print_json
 from placerd.core.errors import ConfigError, PlacerdError
+from placerd.core.names import pick_model
 from placerd.support.logs import printable
 
 if TYPE_CHECKING:
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 @click.command()
 @config_option
 @click.option(
-    "--model", metavar="NAME", help="One of the config's models.  [default: the only one]"
+    "--model",
+    metavar="NAME",
+    help="One of the config's models.  [default: `default`, or the only one]",
 )
 @click.option(
     "--draw",
@@ -85,10 +88,12 @@ def _results(client: "Client", paths: tuple[Path, ...]) -> Iterator[tuple["Sourc
     from placerd.pipeline.results import ResultReader
     from placerd.pipeline.source.folder import picture_frames
 
-    reader = ResultReader(client)
+    reader, model = ResultReader(client), pick_model(client.models(), client.model)
     frames = (frame for path in paths for frame in picture_frames(path))
     for number, frame in enumerate(frames):
-        blank = SourceResult(frame=number, name=frame.name, time=frame.time)
+        blank = SourceResult(
+            source="infer", model=model, frame=number, name=frame.name, time=frame.time
+        )
         try:
             content = frame.load()
             found = reader.read(client.infer(content.pixels), name=frame.name, size=content.size)

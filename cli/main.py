@@ -25,6 +25,7 @@ SUBCOMMANDS = (
     "install",
     "uninstall",
     "export",
+    "quantize",
     "profile",
     "plan",
     "train",

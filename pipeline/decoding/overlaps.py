@@ -17,7 +17,8 @@ def suppress(corners: Array, classes: Array, max_overlap: float, max_count: int)
     at once, and the boxes that stay are then compared with all the weaker ones at once.
     """
     sides = np.ascontiguousarray(corners.T)
-    areas = (sides[2] - sides[0]) * (sides[3] - sides[1])
+    # A box that is inside out overlaps nothing.
+    areas = np.maximum((sides[2] - sides[0]) * (sides[3] - sides[1]), 0)
 
     def ousts(better: Array, weaker: Array) -> Array:
         first, second = sides[:, better, None], sides[:, None, weaker]

@@ -1,4 +1,4 @@
-"""`placerd infer` against a real daemon, whose config is that of 0.1.0 with a model added."""
+"""`placerd infer` against a real daemon, whose config has the `task` that 0.1.0 installed."""
 
 import json
 
@@ -9,16 +9,24 @@ from PIL import Image
 
 from placerd.cli.main import placerd
 from placerd.cli.parts.drawing import Drawings
-from tests.support import detectors
+from tests.support import detectors, models
 from tests.support.cluster import Cluster
 
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "farm.onnx"
-    model = detectors.save_model(path, [detectors.by_class().T], detectors.notes())
+    folder = tmp_path_factory.mktemp("models")
+    farm = detectors.save_model(folder / "farm.onnx", [detectors.by_class().T], detectors.notes())
+    # As RT-DETR's own exporter writes it, with a second input for the picture's size.
+    outputs = {"labels": [2], "boxes": [[64, 48, 128, 96]], "scores": [0.75]}
+    size = models.integers("orig_target_sizes", ["n", 2])
+    detr = detectors.save_model(folder / "detr.onnx", outputs, more=[size])
+    (folder / "task.py").write_text("def size(outputs, picture): return picture.size")
+    others = {"detr": {"file": detr}, "own": {"file": farm, "task": f"{folder}/task.py:size"}}
     with Cluster() as cluster:
-        node = cluster.node("a", pipeline={"model": model}, source={"task": "classify"})
+        node = cluster.node(
+            "a", pipeline={"model": farm}, models=others, source={"task": "classify"}
+        )
         node.wait_until()
         yield node
 
@@ -58,6 +66,22 @@ def test_it_never_draws_over_a_picture(node, picture):
     for given in (picture, picture.parent):
         assert "another folder" in str(infer(node, given, "--draw", picture.parent).exception)
     assert picture.read_bytes() == before
+
+
+def test_a_model_is_chosen_by_its_name(node, picture):
+    (result,) = json.loads(infer(node, "--json", "--model", "detr", picture).stdout)["results"]
+    assert result["model"] == "detr"
+    assert result["result"] == [
+        {"class": 2, "label": "2", "score": 0.75, "box": [128, 64, 256, 128]}
+    ]
+    assert "no model 'birds'" in str(infer(node, "--model", "birds", picture).exception)
+
+
+def test_a_users_task_runs_only_if_the_config_names_it(node, picture, tmp_path):
+    assert infer(node, "--model", "own", picture).stdout == "yard.png: [512,256]\n"
+    other = tmp_path / "other.yaml"
+    other.write_text(f"node: {{runtime_dir: {node.control_socket.parent}}}")
+    assert "does not name" in str(infer(node, "-c", other, "--model", "own", picture).exception)
 
 
 def test_outlines_and_the_keypoints_that_are_in_view_are_drawn(picture, tmp_path):

@@ -21,3 +21,8 @@ def test_a_box_stays_unless_a_better_one_of_its_class_that_stayed_overlaps_it(co
             kept.append(index)
     assert suppress(corners, classes, 0.45, 300) == kept
     assert suppress(corners, classes, 0.45, 7) == kept[:7]
+
+
+def test_a_box_that_is_inside_out_ousts_nothing():
+    corners = np.array([[0, 90, 90, 0], [10, 10, 20, 20]], float)
+    assert suppress(corners, np.zeros(2, int), 0.45, 300) == [0, 1]
