@@ -28,4 +28,6 @@ def _name(value: object) -> str:
     name = value[-1] if isinstance(value, list | tuple) and value else value
     if isinstance(name, list | tuple | dict | set):
         raise ValueError("expected a name for each class, not a list or a mapping")
+    if name is None:
+        raise ValueError("expected a name for each class, not null")
     return str(name)

@@ -52,7 +52,13 @@ def test_any_names_come_back_as_the_exporter_wrote_them(names):
     assert read_metadata({"names": str(names)}).names == names
 
 
-@given(text=TEXTS, suffix=st.sampled_from([".txt", ".json", ".yaml"]))
+CELLS = st.sampled_from(["id", "name", "0", "1", "cat", ",", ";", "\n", '"', " ", "# ", "```"])
+
+
+@given(
+    text=TEXTS | st.lists(CELLS).map("".join),
+    suffix=st.sampled_from([".txt", ".csv", ".json", ".yaml"]),
+)
 def test_any_labels_file_is_read_or_refused(tmp_path_factory, text, suffix):
     path = tmp_path_factory.getbasetemp() / f"fuzzed{suffix}"
     path.write_text(text)
