@@ -26,7 +26,8 @@ def ctl(
 ) -> None:
     """Send a command to a running daemon.
 
-    COMMAND is status, pause, resume, pin, unpin, set, unset, reload, save_checkpoint or observe.
+    COMMAND is status, pause, resume, pin, unpin, set, unset, stop, start, reload,
+    save_checkpoint or observe.
 
     \b
     placerd ctl pin split=3 frequency_mhz=1200 duration_s=600

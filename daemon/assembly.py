@@ -15,7 +15,6 @@ from placerd.daemon.cluster.cluster import Cluster
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.models import models_of, run_settings
 from placerd.daemon.mqtt.broker import Broker
-from placerd.daemon.mqtt.home_assistant import discovery_messages
 from placerd.daemon.mqtt.protocol import Stamper, Topics
 from placerd.pipeline.protocol.messages import WorkerSettings
 from placerd.support.addresses import Address, listen_locally, parse_address
@@ -47,9 +46,6 @@ def make_broker(config: Config, stamper: Stamper) -> Broker | None:
     # With the node's id alone, twins would keep throwing each other off the broker.
     broker = Broker(config, client_id=f"placerd-{config.node.id}-{stamper.nonce[:8]}")
     broker.announce_availability(Topics(config.cluster.name).of(config.node.id, "availability"))
-    if config.mqtt.home_assistant:
-        for topic, payload in discovery_messages(config).items():
-            broker.retain_on_connect(topic, payload)
     return broker
 
 

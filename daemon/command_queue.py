@@ -15,6 +15,7 @@ from placerd.core.names import BUILT_IN_POLICIES, main_model, pick_model
 from placerd.core.observation import Observation
 from placerd.core.plan import Pin
 from placerd.core.validation import check_pin
+from placerd.daemon.children.sources import Sources
 from placerd.daemon.commands import commands
 from placerd.daemon.commands.commands import Command, Reply, id_in, parse_command, refusal
 from placerd.daemon.commands.settings import Settings, clocks_only, pin_from
@@ -39,16 +40,20 @@ class CommandQueue:
         self,
         settings: Settings,
         models: OwnModels,
+        sources: Sources,
         *,
         config_path: Path | None,
         status: Callable[[], Status],
         wake: Callable[[], None],
         prepare: Callable[[Config], None] = lambda _config: None,
+        on_reloaded: Callable[[Config], None] = lambda _config: None,
     ) -> None:
         """`prepare` gets a reloaded config before it applies, and may refuse it by raising."""
         self._prepare = prepare
         self._settings = settings
         self._models = models
+        self._sources = sources
+        self._on_reloaded = on_reloaded
         self._config_path = config_path
         self._status = status
         self._wake = wake
@@ -130,6 +135,10 @@ class CommandQueue:
                 return {
                     "path": str(self._planner(main_model(settings.models)).policy.save_checkpoint())
                 }
+            case commands.Stop() | commands.Start():
+                stopped = isinstance(command, commands.Stop)
+                self._sources.set_stopped(command.source, stopped=stopped)
+                return {"stopped": self._sources.stopped}
             case commands.Pause() | commands.Resume():
                 settings.paused = isinstance(command, commands.Pause)
             case commands.SetPin():
@@ -197,6 +206,8 @@ class CommandQueue:
             log.error("keeping the old config: %s", error)
             raise
         self._settings.adopt(merged)
+        self._sources.configure(merged)
+        self._on_reloaded(merged)
         set_level(merged.node.log_level)
         applied, left = changed_keys(running, merged), changed_keys(merged, new)
         log.info("reloaded the config; changed: %s", ", ".join(applied) or "nothing")

@@ -5,9 +5,8 @@ import os
 from msgspec.structs import replace
 
 from placerd.core.board import BoardState, ClockRequest
-from placerd.core.names import main_model
 from placerd.core.pins import pinned_clocks
-from placerd.daemon.children.source_handle import SourceHandle
+from placerd.daemon.children.sources import Sources
 from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.cluster.cluster import Cluster, Survey
 from placerd.daemon.cluster.recruiting import PeerFailures
@@ -30,7 +29,7 @@ class Node:
         worker: WorkerHandle | None,
         models: OwnModels,
         cluster: Cluster | None,
-        source: SourceHandle | None,
+        sources: Sources,
         dry_run: bool,
     ) -> None:
         self.name = settings.config.node.id
@@ -39,7 +38,7 @@ class Node:
         self.worker = worker
         self.models = models
         self.cluster = cluster
-        self.source = source
+        self.sources = sources
         self.dry_run = dry_run
         self.stage_frames, self.stage_compute_s = 0, 0.0
         """Computed on this board since the start, for any head."""
@@ -61,8 +60,8 @@ class Node:
             self.stage_frames += report.stage_frames
             self.stage_compute_s += report.stage_compute_s
             self.models.add_report(report, now_s)
-        if self.source and (name := main_model(self.settings.models)):
-            self.models.add_dropped(name, self.source.take_dropped(), now_s)
+        for model, frames in self.sources.take_dropped().items():
+            self.models.add_dropped(model, frames, now_s)
         self.models.catch_up(worker, now_s)
         if self.cluster:
             lease = self.survey.lease

@@ -23,7 +23,6 @@ from placerd.daemon.status.status import (
     ModelState,
     ModelSummary,
     Role,
-    SourceStatus,
     Status,
     Totals,
 )
@@ -78,7 +77,7 @@ class Reporter:
             server.update(status, now_s)
         self._problem_log.note(status.problems, now_s)
         due = self._cadence.is_due(now_s, max(1.0, len(status.peers) / PEERS_PER_STATE_S))
-        if due or (status.paused, status.overrides) != (before.paused, before.overrides):
+        if due or _as_commanded(status) != _as_commanded(before):
             self._notifier.status(parts.one_line(status))
             if self._broker:
                 self._broker.publish(self._topic, msgspec.json.encode(status), retain=True)
@@ -108,15 +107,12 @@ class Reporter:
             ),
             problems=tuple(dict.fromkeys(self._problems(models.values()))),
             models=models,
-            sources=self._sources(),
+            sources={
+                name: parts.source_status(each) for name, each in node.sources.by_name.items()
+            },
             served_engines=served_engines(report, models),
         )
         return msgspec.structs.replace(status, ready=not reasons_not_ready(status))
-
-    def _sources(self) -> dict[str, SourceStatus]:
-        if (source := self._node.source) is None:
-            return {}
-        return {"default": SourceStatus(up=source.up, frames=dict(source.frame_counts))}
 
     def _role(self) -> Role:
         if self._node.settings.models:
@@ -157,7 +153,7 @@ class Reporter:
             node.worker,
             *models,
             node.survey,
-            node.source,
+            node.sources,
         ):
             if part:
                 yield from part.problems
@@ -194,3 +190,8 @@ class Reporter:
             planner = node.models.by_name[name].planner
             totals.reward, totals.loss = planner.reward, planner.policy.loss
         return totals
+
+
+def _as_commanded(status: Status) -> object:
+    """What operators change, and wait to see."""
+    return status.paused, status.overrides, [source.stopped for source in status.sources.values()]

@@ -12,7 +12,7 @@ import msgspec
 from placerd.core.names import EVERY_NODE
 from placerd.core.signing import Signer
 from placerd.daemon import assembly
-from placerd.daemon.children.source_handle import SourceHandle
+from placerd.daemon.children.sources import Sources
 from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.command_queue import CommandQueue
 from placerd.daemon.commands import control_socket
@@ -24,6 +24,7 @@ from placerd.daemon.config.models import models_of
 from placerd.daemon.config.secrets import read_key
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.broker import Broker
+from placerd.daemon.mqtt.home_assistant import Discovery
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Stamper, Topics
 from placerd.daemon.node import Node
 from placerd.daemon.own_models import OwnModels
@@ -90,6 +91,8 @@ class _Service:
             on_duty_change=self._agent.wake,
         )
         self._broker = assembly.make_broker(config, self._stamper)
+        self._discovery = Discovery(self._broker) if self._broker else None
+        self._announce(config)
         self._link: socket.socket | None = None
         self._takes_frames = bool(self._settings.models)
         self._added = contextlib.ExitStack()  # What a reload has started.
@@ -105,10 +108,12 @@ class _Service:
         self.commands = CommandQueue(
             self._settings,
             self._node.models,
+            self._node.sources,
             config_path=config_path,
             status=lambda: self._reporter.status,
             wake=self._agent.wake,
             prepare=self._prepare_for,
+            on_reloaded=self._announce,
         )
 
     def start(self) -> None:
@@ -124,8 +129,7 @@ class _Service:
         if self._node.worker:
             self._run(self._node.worker.child)
         stack.enter_context(self._added)
-        if self._node.source:
-            self._run(self._node.source)
+        self._run(self._node.sources)
         for server in self._servers:
             self._run(server)
         if cluster := self._node.cluster:
@@ -149,13 +153,13 @@ class _Service:
             self._guard.sleeper.period_s = _guard_period_s(config)
         self._agent.period_s = _agent_period_s(config)
 
-    def _run(self, part: Periodic | Child | SourceHandle | ServerHandle) -> None:
+    def _run(self, part: Periodic | Child | Sources | ServerHandle) -> None:
         part.start()
         self._stack.callback(part.stop)
 
     def _make_node(self, *, dry_run: bool) -> Node:
         config, stack, broker, key = self._config, self._stack, self._broker, self._key
-        wake, uri = self._agent.wake, config.source.uri
+        wake = self._agent.wake
         cluster = None
         if broker and key:
             listen = parse_address(config.cluster.listen)
@@ -171,7 +175,7 @@ class _Service:
             worker=self._make_worker(config, stack),
             models=stack.enter_context(contextlib.closing(OwnModels(self._settings))),
             cluster=cluster,
-            source=SourceHandle(uri, config, broker) if uri else None,
+            sources=Sources(config, broker),
             dry_run=dry_run,
         )
 
@@ -197,6 +201,10 @@ class _Service:
         worker.child.start()
         self._added.callback(worker.child.stop)
         self._node.worker, self._takes_frames = worker, True
+
+    def _announce(self, config: Config) -> None:
+        if self._discovery and config.mqtt.home_assistant:
+            self._discovery.announce(config)
 
     def _take_commands(self, broker: Broker) -> None:
         node = self._config.node.id

@@ -73,14 +73,16 @@ groups:
       # A mean, so that trouble which clears for a moment now and then still counts. A source that
       # is down has the next alert instead.
       - alert: PlacerdNotReady
-        expr: avg_over_time(placerd_ready[2m]) < 0.5 unless on (job, instance) placerd_source_up == 0
+        expr: >-
+          avg_over_time(placerd_ready[2m]) < 0.5
+          unless on (job, instance) (placerd_source_up == 0 unless placerd_source_stopped == 1)
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} gives no good results. `placerd status` says why."
 
       - alert: PlacerdSourceDown
-        expr: avg_over_time(placerd_source_up[2m]) < 0.5
+        expr: avg_over_time(placerd_source_up[2m]) < 0.5 unless placerd_source_stopped == 1
         for: 2m
         labels: {severity: critical}
         annotations:

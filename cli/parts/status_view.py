@@ -130,9 +130,18 @@ def _frames(status: Status) -> Iterator[Text]:
 
 def _sources(status: Status) -> Iterator[Text]:
     for name, source in status.sources.items():
-        counts = ", ".join(f"{count} {outcome}" for outcome, count in source.frames.items())
-        verdict, style = ("up", "") if source.up else ("down", "red")
-        yield _text(f"Source {name} is {verdict}: {counts}", style)
+        if source.up:
+            verdict, style = "up", ""
+        elif source.stopped or not source.error:
+            verdict, style = "stopped" if source.stopped else "starting", "yellow"
+        else:
+            verdict, style = "down", "red"
+        frames = ", ".join(f"{n} {outcome}" for outcome, n in source.frames.items() if n)
+        seen = [f"{count} {label}" for label, count in source.counts.items()]
+        seen += ["motion"] if source.motion else []
+        model = f" ({source.model})" if len(status.models) > 1 else ""
+        view = f"; sees {', '.join(seen)}" if seen and source.up else ""
+        yield _text(f"Source {name}{model} is {verdict}: {frames or 'no frames'}{view}", style)
 
 
 def _nodes(status: Status) -> Table:

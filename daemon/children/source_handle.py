@@ -4,20 +4,25 @@ import collections
 import copy
 import functools
 import logging
+import re
 import threading
 import time
-from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
+from placerd.core.names import DEFAULT_NAME
 from placerd.core.problem import Problem
 from placerd.daemon.children.source_activity import SourceActivity, SourceDeath
 from placerd.daemon.children.source_health import SourceHealth
-from placerd.daemon.children.watch_journal import WatchJournal
+from placerd.daemon.children.watch_journal import WatchJournal, journal_path
 from placerd.daemon.config.config import Config
+from placerd.daemon.config.sources import OWN_KEYS, NamedSource
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.protocol import Topics
 from placerd.daemon.mqtt.result_queue import ResultQueue
+from placerd.daemon.mqtt.source_topics import SourceTopics
+from placerd.pipeline.protocol.preview_messages import preview_socket
 from placerd.pipeline.protocol.source_messages import (
     CameraSettings,
     SourceAlive,
@@ -27,8 +32,10 @@ from placerd.pipeline.protocol.source_messages import (
     SourceFinished,
     SourceForgot,
     SourceResult,
+    SourceScene,
     SourceSettings,
     SourceStep,
+    SourceStill,
 )
 from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.support.child import Child
@@ -43,7 +50,9 @@ STUCK_BROKER_S = 60.0
 # A frame that may only have been under way when something else killed the source gets this many.
 MAX_STRIKES = 3
 
-_RETRY_FIX = "Check the config's source section, and what it names. placerd keeps trying."
+_OWN_KEY = re.compile(rf"(?<![\w/])source\.({'|'.join(OWN_KEYS)})\b")
+_RETRY_FIX = "Check the source's keys in the config, and what they name. placerd keeps trying."
+_COUNT_FIX = "Mend source.count."
 _LINK_FIX = "Lower source.max_fps, make the results smaller, or mend the link to the broker."
 _NO_BROKER = Problem(
     code="source",
@@ -61,107 +70,174 @@ _LOSS = Problem(
 
 
 class SourceHandle:
-    """Its state belongs to one source, which `name` tells from the node's others."""
+    """Anyone may set `source` and `stopped`. They take effect at `update`.
 
-    def __init__(
-        self, uri: str, config: Config, broker: Broker | None, *, name: str = "default"
-    ) -> None:
-        source = config.source
-        settings = self._settings = SourceSettings(
-            uri=uri,
-            socket_path=str(config.node.frame_socket),
-            max_fps=source.max_fps,
-            loop=source.loop,
-            watch=source.watch,
-            camera=msgspec.convert(source, CameraSettings, from_attributes=True),
-        )
-        self.frame_counts = {"published": 0, "failed": 0, "dropped": 0, "lost": 0}
-        """By outcome, since the daemon started. Each frame is counted once."""
+    That, like `open`, `close` and `remove`, can take seconds, and is for one thread at a time.
+    """
+
+    def __init__(self, source: NamedSource, config: Config, broker: Broker | None) -> None:
+        self.source = source
+        self.stopped = False
+        self.child: Child | None = None
+        self.scene = SourceScene()
+        self.frame_counts = dict.fromkeys(("published", "failed", "dropped", "lost", "still"), 0)
+        """By outcome, since the source was added. Each frame is counted once."""
+        self._config = config
         self._counting = threading.Lock()
         self._taken_dropped = self._noted_lost = 0
 
-        self._read_once = not (settings.loop or settings.is_live)
+        self._topics = SourceTopics(config, source.name)
         self._results = None
         if broker:
             topic = Topics(config.cluster.name).of(config.node.id, "result")
-            self._results = ResultQueue(broker, topic, name=name, reliable=self._read_once)
+            will_topic = self._topics.availability
+            self._results = ResultQueue(broker, topic, name=source.name, will_topic=will_topic)
         else:
-            log.warning("there is no mqtt.host, so the results of source.uri are not published")
-
-        self._progress = SourceProgress()
-        self._journal = None
-        if settings.is_watched:
-            file_name = f"{quote(name, safe='')}.watched"
-            self._journal = WatchJournal(config.node.state_dir / "sources" / file_name)
-            self._progress.watched += self._journal.load()
+            log.warning("there is no mqtt.host, so the source %s publishes nothing", source.name)
 
         # Guards what follows, which the child's thread and the timer share.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._running = source
+        self._settings = _settings_for(source, config)
+        self._progress = SourceProgress()
+        self._journal: WatchJournal | None = None
         self._health = SourceHealth()
         self._strikes: collections.Counter[bytes] = collections.Counter()
-        self._max_task_s = source.max_task_s
         # Steps are timed by ticks in which the source could be heard. So it is not blamed for
         # time in which it waited for the broker, or in which this process stood still.
         self._listened_s = 0.0
         self._is_held_up = False
-        self._activity = SourceActivity(self._max_task_s, self._listened_s)
+        self._activity = SourceActivity(source.keys.max_task_s, self._listened_s)
         self._timer = Periodic("source", TICK_S, self._tick)
-        self.child = Child(
-            "placerd.pipeline.source.source",
-            settings=settings,
-            event_type=SourceEvent,
-            on_event=self._on_event,
-            on_exit=self._on_exit,
-        )
-        self.child.order(copy.deepcopy(self._progress))
 
-    def start(self) -> None:
+    def open(self) -> None:
+        self._begin_anew()
+        self.update()
+        self._timer.start()
         if self._results:
             self._results.start()
-        self.child.start()
-        self._timer.start()
 
-    def stop(self) -> None:
+    def update(self) -> None:
+        """Have a process with the wanted keys, or none. Files go on where the last one stopped."""
+        source, stopped = self.source, self.stopped
+        if stopped or source != self._running:
+            self._end_process()
+        if source != self._running:
+            self._adopt(source)
+        if not (stopped or self.child):
+            self._start_process()
+        self._show()
+
+    def close(self, *, clear_topics: bool = False) -> None:
         self._timer.stop()
-        self.child.stop()
+        self._end_process()
+        self._show()
         if self._results:
+            if clear_topics:
+                self._results.retain({})
             self._results.stop()
         if self._journal:
             self._journal.flush()
 
+    def remove(self) -> None:
+        self.close(clear_topics=True)
+
     @property
     def problems(self) -> tuple[Problem, ...]:
-        with self._lock:
-            return tuple(dict.fromkeys(self._health.problems(time.monotonic()).values()))
+        """Each names this source, unless it is the config's `source`."""
+        problems = list(self._troubles())
+        if fault := self.scene.count_fault:
+            problems.append(Problem(code="count", message=f"No count: {fault}.", fix=_COUNT_FIX))
+        return tuple(_naming(self.source.name, problem) for problem in problems)
 
     @property
     def up(self) -> bool:
         """Whether frames that go in come out as good results, if only slowly."""
-        return set(self.problems) <= {_SLOW_BROKER}
+        return self._health.has_begun and set(self._troubles()) <= {_SLOW_BROKER}
 
     def take_dropped(self) -> int:
         """The frames that a live source has dropped since the last call."""
         before, self._taken_dropped = self._taken_dropped, self.frame_counts["dropped"]
         return self._taken_dropped - before
 
+    def _troubles(self) -> tuple[Problem, ...]:
+        with self._lock:
+            return tuple(dict.fromkeys(self._health.problems(time.monotonic()).values()))
+
+    def _adopt(self, source: NamedSource) -> None:
+        with self._lock:
+            old, new = self._settings, _settings_for(source, self._config)
+            self._running, self._settings = source, new
+            counts = {label: n for label, n in self.scene.counts.items() if label in new.count}
+            self.scene = SourceScene(counts=counts)
+        if (old.uri, old.loop, old.watch) != (new.uri, new.loop, new.watch):
+            self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        """Read from the start, except for the files that a watch has already had results for."""
+        settings, journal = self._settings, None
+        progress = SourceProgress(next_frame=self._progress.next_frame)
+        if self._journal:
+            self._journal.flush()
+        if settings.is_watched:
+            journal = WatchJournal(journal_path(self._config.node.state_dir, settings.name))
+            progress.watched += journal.load()
+        with self._lock:
+            self._progress, self._journal = progress, journal
+            self._strikes.clear()
+            if self._results:
+                self._results.reliable = not (settings.loop or settings.is_live)
+
+    def _start_process(self) -> None:
+        with self._lock:
+            self._activity = SourceActivity(self._running.keys.max_task_s, self._listened_s)
+            child = self.child = Child(
+                "placerd.pipeline.source.source",
+                settings=self._settings,
+                event_type=SourceEvent,
+                on_event=self._on_event,
+                on_exit=self._on_exit,
+            )
+            child.order(copy.deepcopy(self._progress))
+        child.start()
+
+    def _end_process(self) -> None:
+        if self.child:
+            self.child.stop()
+        with self._lock:
+            self._count_abandoned("dropped")
+            self.child, self._health = None, SourceHealth()
+            self._forget_motion()
+
+    def _forget_motion(self) -> None:
+        self.scene = SourceScene(self.scene.motion and False, self.scene.counts)
+
+    def _show(self) -> None:
+        if self._results:
+            with self._lock:
+                motion, counts = self.scene.motion, self.scene.counts
+                payloads = self._topics.payloads(is_up=self.up, motion=motion, counts=counts)
+                self._results.retain(payloads)
+
     def _count(self, outcome: str, frames: int = 1) -> None:
         with self._counting:
             self.frame_counts[outcome] += frames
 
     def _on_event(self, event: SourceEvent) -> None:
-        if isinstance(event, SourceResult) and not self._wait_for_broker():
-            return
+        if isinstance(event, SourceResult):
+            self._wait_for_broker()
         with self._lock:
+            had_begun = self._health.has_begun
             self._hear(event, time.monotonic())
+            if isinstance(event, SourceScene) or self._health.has_begun != had_begun:
+                self._show()
 
     def _hear(self, event: SourceEvent, now_s: float) -> None:
         activity, health = self._activity, self._health
         activity.note_event(self._listened_s)
         match event:
             case SourceStep():
-                activity.note_step(event, self._listened_s)
-                if event.kind == "idle":
-                    health.note_idle(now_s)
+                self._note_step(event, now_s)
             case SourceResult():
                 self._publish(event, activity.task_mark, now_s)
                 activity.note_result(self._listened_s)
@@ -169,8 +245,14 @@ class SourceHandle:
                 activity.note_camera_hang()
             case SourceDropped():
                 self._count("dropped", event.frames)
+            case SourceStill():
+                self._note_still(event.mark)
+            case SourceScene():
+                # A new process has no counts until its first result, and the old ones stand.
+                is_new = not (event.counts or event.count_fault)
+                self.scene = replace(event, counts=self.scene.counts) if is_new else event
             case SourceFailed():
-                self._count_abandoned()
+                self._count_abandoned("failed")
                 problem = Problem(code="source", message=event.error, fix=event.fix or _RETRY_FIX)
                 health.note("failure", problem, now_s)
             case SourceForgot() if self._journal:
@@ -181,18 +263,13 @@ class SourceHandle:
                 activity.note_stop()
                 health.note_finished(now_s)
 
-    def _wait_for_broker(self) -> bool:
-        """Hold files up: once the channel is full, the source stalls. False if it is stopping."""
+    def _wait_for_broker(self) -> None:
+        """Hold files up: once the channel is full, the source stalls. Not one that is stopping."""
         if self._results is None or self._settings.is_live:
-            return True
-        try:
-            while not self._results.wait_for_room(TICK_S / 2):
-                self._is_held_up = True
-                if not self.child.rest(0):
-                    return False
-        finally:
-            self._is_held_up = False
-        return True
+            return
+        while self.child and self.child.rest(0) and not self._results.wait_for_room(TICK_S / 2):
+            self._is_held_up = True
+        self._is_held_up = False
 
     def _publish(self, result: SourceResult, mark: bytes, now_s: float) -> None:
         self._progress.note_result(result.frame, mark, watched=self._settings.is_watched)
@@ -200,7 +277,8 @@ class SourceHandle:
         self._health.note_result(result.error, now_s)
         if result.error is None:
             self.child.note_healthy()
-        on_done = functools.partial(self._on_done, "failed" if result.error else "published", mark)
+        outcome = "failed" if result.error else "published"
+        on_done = functools.partial(self._on_done, outcome, self._journal, mark)
         if self._results is None:
             on_done(True)
             return
@@ -211,15 +289,30 @@ class SourceHandle:
         if self._settings.is_live or (self._settings.loop and not results.connected):
             results.drop_stale()
 
-    def _on_done(self, outcome: str, mark: bytes, delivered: bool) -> None:
+    def _on_done(
+        self, outcome: str, journal: WatchJournal | None, mark: bytes, delivered: bool
+    ) -> None:
         self._count(outcome if delivered else "lost")
-        if delivered and self._journal:
-            self._journal.add(mark)
+        if delivered and journal:
+            journal.add(mark)
 
-    def _count_abandoned(self) -> None:
+    def _note_step(self, step: SourceStep, now_s: float) -> None:
+        self._activity.note_step(step, self._listened_s)
+        if step.kind == "idle":
+            self._health.note_idle(now_s)
+
+    def _note_still(self, mark: bytes) -> None:
+        self._activity.note_still()
+        self._count("still")
+        if mark:
+            self._progress.note_done(mark, watched=self._settings.is_watched)
+            if self._journal:
+                self._journal.add(mark)
+
+    def _count_abandoned(self, outcome: str) -> None:
         """Files that were with the model are read again, but a live source's frames are gone."""
         if self._settings.is_live:
-            self._count("failed", self._activity.pending)
+            self._count(outcome, self._activity.pending)
         self._activity.note_stop()
 
     def _on_exit(self, status: int) -> None:
@@ -228,10 +321,12 @@ class SourceHandle:
             death = self._activity.death(status)
             self._health.note("death", death.problem, now_s)
             self._blame(death, now_s)
-            self._count_abandoned()
-            self._activity = SourceActivity(self._max_task_s, self._listened_s)
+            self._count_abandoned("failed")
+            self._forget_motion()
+            self._activity = SourceActivity(self._running.keys.max_task_s, self._listened_s)
             self._progress.crashed = True
-            self.child.order(copy.deepcopy(self._progress))
+            if self.child:
+                self.child.order(copy.deepcopy(self._progress))
 
     def _blame(self, death: SourceDeath, now_s: float) -> None:
         step = death.suspect
@@ -239,10 +334,14 @@ class SourceHandle:
             return
         if self._settings.is_live:
             if step.kind == "task":
-                frame = self._progress.next_frame
-                self._publish(
-                    SourceResult(frame=frame, time=time.time(), error=death.error), b"", now_s
+                result = SourceResult(
+                    source=self._settings.name,
+                    model=self._settings.model,
+                    frame=self._progress.next_frame,
+                    time=time.time(),
+                    error=death.error,
                 )
+                self._publish(result, b"", now_s)
                 self._activity.note_result(self._listened_s)
             return
         self._strikes[step.mark] += step.alone
@@ -251,13 +350,14 @@ class SourceHandle:
 
     def _tick(self, now_s: float) -> None:
         with self._lock:
-            if self.child.pid and not self._is_held_up:
+            if self.child and self.child.pid and not self._is_held_up:
                 self._listened_s += TICK_S
             self._health.note("delay", self._activity.delay(self._listened_s), now_s)
-            if self._activity.must_end(self._listened_s):
+            if self.child and self._activity.must_end(self._listened_s):
                 self.child.kill()
             if self._results:
                 self._check_broker(self._results, now_s)
+                self._show()
         if self._journal:
             self._journal.flush()
 
@@ -271,3 +371,34 @@ class SourceHandle:
         self._health.note(
             "slow_broker", _SLOW_BROKER if is_waiting and not is_away else None, now_s
         )
+
+
+def _settings_for(source: NamedSource, config: Config) -> SourceSettings:
+    keys, preview = source.keys, preview_socket(config.node.runtime_dir, source.name)
+    return SourceSettings(
+        uri=source.uri,
+        socket_path=str(config.node.frame_socket),
+        name=source.name,
+        model=source.model,
+        preview_socket=str(preview) if config.http.listen else None,
+        max_fps=keys.max_fps,
+        loop=keys.loop,
+        watch=keys.watch,
+        motion=keys.motion,
+        motion_hold_s=keys.motion_hold_s,
+        count=keys.count,
+        limits=source.limits,
+        camera=msgspec.convert(keys, CameraSettings, from_attributes=True),
+    )
+
+
+def _naming(name: str, problem: Problem) -> Problem:
+    """A problem that speaks of `source`, in the words of an entry of `sources`."""
+    if name == DEFAULT_NAME:
+        return problem
+
+    def renamed(text: str) -> str:
+        return _OWN_KEY.sub(lambda match: f"sources.{name}.{match[1]}", text)
+
+    message = f"Source {name}: {renamed(problem.message)}"
+    return replace(problem, message=message, fix=problem.fix and renamed(problem.fix))

@@ -29,6 +29,8 @@ class _Spell(NamedTuple):
 class SourceHealth:
     def __init__(self) -> None:
         self.had_good_result = False
+        self.has_begun = False
+        """It has given a result, or has found that there is nothing to read."""
         self._spells: dict[Trouble, _Spell] = {}
         self._errors = 0
         self._first_error = ""
@@ -56,6 +58,7 @@ class SourceHealth:
             self._spells[trouble] = spell._replace(problem=problem, ended_s=math.inf)
 
     def note_result(self, error: str | None, now_s: float) -> None:
+        self.has_begun = True
         self.note("failure", None, now_s)
         if error is None:
             self.had_good_result, self._errors = True, 0
@@ -70,12 +73,14 @@ class SourceHealth:
 
     def note_idle(self, now_s: float) -> None:
         """A watched folder has nothing new."""
+        self.has_begun = True
         self.note("failure", None, now_s)
         if self.had_good_result or not self._errors:
             self.note("death", None, now_s)
 
     def note_finished(self, now_s: float) -> None:
         """Files that have been read to their end are a problem only if every one failed."""
+        self.has_begun = True
         self.note("failure", None, now_s)
         self.note("death", None, now_s)
         all_failed = self._errors and not self.had_good_result

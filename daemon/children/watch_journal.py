@@ -6,9 +6,11 @@ damage can only make a picture be read again. Records are appended and not synce
 kernel gather many into one write to an SD card.
 """
 
+import hashlib
 import logging
 import threading
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 
@@ -22,7 +24,16 @@ HEADER = b"placerd watched files 1\n"
 MAX_BYTES = 64 << 20
 # The file is written anew once it is twice the size it needs, and this much more.
 SLACK_BYTES = 64 << 10
+# A name in Chinese grows ninefold when it is quoted, and a file's name has at most 255 bytes.
+MAX_STEM_CHARACTERS = 200
 _RECORD = np.dtype([("sign", "S1"), ("mark", np.uint64)])
+
+
+def journal_path(state_dir: Path, source: str) -> Path:
+    stem = quote(source, safe="")
+    if len(stem) > MAX_STEM_CHARACTERS:
+        stem = hashlib.sha256(source.encode()).hexdigest()
+    return state_dir / "sources" / f"{stem}.watched"
 
 
 class WatchJournal:

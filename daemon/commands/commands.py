@@ -66,6 +66,15 @@ class Unset(_ModelCommand, frozen=True, tag="unset"):
     """One or several of `SET_KEYS`. Left out: all."""
 
 
+class Stop(_Command, frozen=True, tag="stop"):
+    source: str | None = None
+    """None is all of them."""
+
+
+class Start(_Command, frozen=True, tag="start"):
+    source: str | None = None
+
+
 class Reload(_Command, frozen=True, tag="reload"):
     pass
 
@@ -75,7 +84,18 @@ class SaveCheckpoint(_Command, frozen=True, tag="save_checkpoint"):
 
 
 Command = (
-    ShowStatus | Observe | Pause | Resume | SetPin | Unpin | Set | Unset | Reload | SaveCheckpoint
+    ShowStatus
+    | Observe
+    | Pause
+    | Resume
+    | SetPin
+    | Unpin
+    | Set
+    | Unset
+    | Stop
+    | Start
+    | Reload
+    | SaveCheckpoint
 )
 
 COMMANDS: dict[str, type[Command]] = {
@@ -129,8 +149,9 @@ def parse_command(payload: bytes) -> Command:
     name = str(fields.get("command", "")).lower()
     if name not in COMMANDS:
         raise MessageError(f"unknown command {name[:64]!r}; use one of {', '.join(COMMANDS)}")
-    if isinstance(model := fields.get("model"), int | float):
-        fields["model"] = str(model)  # A name such as 2024, typed without quotes.
+    for key in ("model", "source"):
+        if isinstance(fields.get(key), int | float):
+            fields[key] = str(fields[key])  # A name such as 2024, typed without quotes.
     try:
         # Not strict: automation tools often send numbers in quotes.
         return msgspec.convert(fields | {"command": name}, COMMANDS[name], strict=False)

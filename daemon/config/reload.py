@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from placerd.daemon.config.config import Config
-from placerd.pipeline.protocol.description import TaskSettings
+from placerd.daemon.config.config import Config, SourceConfig
 
 RELOADABLE_KEYS = (
     "node.log_level",
@@ -21,7 +20,7 @@ RELOADABLE_KEYS = (
     "pipeline.max_latency_ms",
     "pipeline.transfer_precision",
     "pipeline.keep_input_local",
-    *(f"source.{key}" for key in TaskSettings.__struct_fields__),
+    *(f"source.{key}" for key in SourceConfig.__struct_fields__),
     "cluster.peers",
     "mqtt.commands",
 )
@@ -32,4 +31,4 @@ def merge_reloadable(running: Config, new: Config) -> Config:
         section, name = key.split(".")
         value = getattr(getattr(new, section), name)
         running = replace(running, **{section: replace(getattr(running, section), **{name: value})})
-    return replace(running, models=new.models)
+    return replace(running, models=new.models, sources=new.sources)

@@ -106,11 +106,15 @@ class Broker:
         """Keep `online` or `offline` retained on a topic. Call before connecting."""
         self._availability_topic = topic
         self._client.will_set(topic, "offline", qos=1, retain=True)
-        self.retain_on_connect(topic, b"online")
+        self.keep(topic, b"online")
         self.subscribe(topic, self._on_availability)
 
-    def retain_on_connect(self, topic: str, payload: bytes) -> None:
-        self._retained[topic] = payload
+    def keep(self, topic: str, payload: bytes) -> None:
+        """Retain this, now and after each new connection. An empty payload clears the topic."""
+        if self._retained.get(topic) != payload:
+            self._retained[topic] = payload
+            if self._client.is_connected():
+                self._retain(topic, payload)
 
     def subscribe(self, topic: str, handler: Callable[[MqttMessage], None]) -> None:
         """Call before connecting."""
@@ -189,7 +193,7 @@ class Broker:
         # paho reconnects by itself, but does not subscribe again.
         for topic in self._subscriptions:
             client.subscribe(topic, qos=1)
-        for topic, payload in self._retained.items():
+        for topic, payload in self._retained.copy().items():
             self._retain(topic, payload)
         self._unsent = []
         self._settle(failure=None)

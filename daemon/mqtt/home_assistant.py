@@ -1,11 +1,18 @@
-"""Describes this node to Home Assistant's MQTT discovery."""
+"""Describes this node and its sources to Home Assistant's MQTT discovery."""
 
 import hashlib
+import json
+import re
 from importlib.metadata import version
 
 import msgspec
 
+from placerd.core.names import DEFAULT_NAME
 from placerd.daemon.config.config import Config
+from placerd.daemon.config.models import models_of
+from placerd.daemon.config.sources import NamedSource, sources_of
+from placerd.daemon.mqtt.broker import Broker
+from placerd.daemon.mqtt.source_topics import SourceTopics
 
 _DISCOVERY_PREFIX = "homeassistant"
 
@@ -19,28 +26,64 @@ _RESULT_TEMPLATE = (
     "{% else %}{{ (result | string)[:255] }}{% endif %}"
 )
 
+_Entities = dict[tuple[str, str], dict[str, object] | None]
+"""By component and name; None for those that there is no use for."""
+
+
+class Discovery:
+    """Keeps the broker's announcements in step with the config."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._topics: set[str] = set()
+
+    def announce(self, config: Config) -> None:
+        messages = discovery_messages(config)
+        for topic, payload in (dict.fromkeys(self._topics, b"") | messages).items():
+            self._broker.keep(topic, payload)
+        self._topics = set(messages)
+
 
 def discovery_messages(config: Config) -> dict[str, bytes]:
     """Payloads to publish retained, by topic. An empty one removes an entity."""
     cluster, node = config.cluster.name, config.node.id
-    topic = f"placerd/{cluster}/{node}"
-    device_id = _device_id(cluster, node)
-    shared = {
+    topic, node_id = f"placerd/{cluster}/{node}", _device_id(cluster, node)
+    shared: dict[str, object] = {
         "availability_topic": f"{topic}/availability",
         "state_topic": f"{topic}/state",
         "device": {
-            "identifiers": [device_id],
+            "identifiers": [node_id],
             "name": f"placerd {node}",
             "sw_version": version("placerd"),
         },
     }
+    messages = _messages(node_id, shared, _entities(config, topic))
+    for name, source in sources_of(config).items():
+        source_id = f"{node_id}_{_plain_id(name)}"
+        device = {
+            "identifiers": [source_id],
+            "name": f"placerd {node} source" if name == DEFAULT_NAME else name,
+            "via_device": node_id,
+        }
+        entities = _source_entities(config, source, topic)
+        messages |= _messages(source_id, {"device": device}, entities)
+    return messages
+
+
+def _messages(device_id: str, shared: dict[str, object], entities: _Entities) -> dict[str, bytes]:
     messages = {}
-    for (component, name), entity in _entities(config, topic).items():
+    for (component, name), entity in entities.items():
         payload = entity and shared | {"unique_id": f"{device_id}_{name}"} | entity
         messages[f"{_DISCOVERY_PREFIX}/{component}/{device_id}/{name}/config"] = (
             msgspec.json.encode(payload) if payload else b""
         )
     return messages
+
+
+def _plain_id(text: str) -> str:
+    """Ids hold only ASCII letters, digits and underscores. The digest keeps them apart."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"{re.sub('[^A-Za-z0-9]+', '_', text)[:32]}_{digest}"
 
 
 def _device_id(cluster: str, node: str) -> str:
@@ -49,8 +92,7 @@ def _device_id(cluster: str, node: str) -> str:
     return f"placerd_{node.replace('.', '_')}_{digest}"
 
 
-def _entities(config: Config, topic: str) -> dict[tuple[str, str], dict[str, object] | None]:
-    """By component and name; None for those that this node has no use for."""
+def _entities(config: Config, topic: str) -> _Entities:
     clocks = "value_json.frequency_domains | map(attribute='actual_mhz') | select"
     return {
         ("sensor", "temperature"): _measurement(
@@ -61,13 +103,55 @@ def _entities(config: Config, topic: str) -> dict[tuple[str, str], dict[str, obj
         ),
         ("sensor", "fps"): (
             _measurement("Frame rate", "value_json.frames.fps", "frames/s")
-            if config.pipeline.model
+            if models_of(config)
             else None
         ),
-        ("sensor", "result"): _result(topic) if config.source.uri else None,
+        ("sensor", "result"): (
+            _result(topic, DEFAULT_NAME) if DEFAULT_NAME in sources_of(config) else None
+        ),
         # Home Assistant cannot sign a command.
         ("switch", "pause"): _pause(topic) if config.mqtt.commands == "open" else None,
     }
+
+
+def _source_entities(config: Config, source: NamedSource, node_topic: str) -> _Entities:
+    topics, node_online = SourceTopics(config, source.name), f"{node_topic}/availability"
+    with_node: dict[str, object] = {"availability_topic": node_online}
+    with_source: dict[str, object] = {
+        "availability": [{"topic": node_online}, {"topic": topics.availability}],
+        "availability_mode": "all",
+    }
+    working = {
+        "name": "Working",
+        "device_class": "connectivity",
+        "state_topic": topics.availability,
+        "payload_on": "online",
+        "payload_off": "offline",
+    }
+    motion = {"name": "Motion", "device_class": "motion", "state_topic": topics.motion}
+    entities: _Entities = {
+        ("binary_sensor", "working"): with_node | working,
+        ("binary_sensor", "motion"): with_source | motion if source.keys.motion else None,
+        ("switch", "running"): (
+            with_node | _running(node_topic, source.name)
+            if config.mqtt.commands == "open"
+            else None
+        ),
+    }
+    # That of `default` has been an entity of the node since 0.1.0.
+    if source.name != DEFAULT_NAME:
+        entities["sensor", "result"] = with_source | _result(node_topic, source.name)
+    for label in source.keys.count:
+        name, counted = label[0].upper() + label[1:], {"state_topic": topics.count(label)}
+        number = {"name": f"{name} count", "state_class": "measurement"}
+        presence = {
+            "name": name,
+            "device_class": "occupancy",
+            "value_template": "{{ 'ON' if value | int(0) > 0 else 'OFF' }}",
+        }
+        entities["sensor", f"count_{_plain_id(label)}"] = with_source | counted | number
+        entities["binary_sensor", f"seen_{_plain_id(label)}"] = with_source | counted | presence
+    return entities
 
 
 def _measurement(name: str, expression: str, unit: str, **extra: str) -> dict[str, object]:
@@ -81,11 +165,13 @@ def _measurement(name: str, expression: str, unit: str, **extra: str) -> dict[st
     }
 
 
-def _result(topic: str) -> dict[str, object]:
+def _result(topic: str, source: str) -> dict[str, object]:
+    """All sources share the topic, so another's result leaves the state as it is."""
+    other = f"{{% if value_json.source != {_literal(source)} %}}{{{{ this.state }}}}"
     return {
         "name": "Latest result",
         "state_topic": f"{topic}/result",
-        "value_template": _RESULT_TEMPLATE,
+        "value_template": other + "{% else %}" + _RESULT_TEMPLATE + "{% endif %}",
     }
 
 
@@ -97,3 +183,22 @@ def _pause(topic: str) -> dict[str, object]:
         "payload_off": "resume",
         "value_template": "{{ 'pause' if value_json.paused else 'resume' }}",
     }
+
+
+def _running(topic: str, source: str) -> dict[str, object]:
+    stopped = f"value_json.sources.get({_literal(source)}, {{}}).stopped"
+    return {
+        "name": "Running",
+        "state_topic": f"{topic}/state",
+        "value_template": f"{{{{ 'OFF' if {stopped} else 'ON' }}}}",
+        "state_on": "ON",
+        "state_off": "OFF",
+        "command_topic": f"{topic}/command",
+        "payload_on": json.dumps({"command": "start", "source": source}),
+        "payload_off": json.dumps({"command": "stop", "source": source}),
+    }
+
+
+def _literal(text: str) -> str:
+    """As a string in a template, where nothing in it is run."""
+    return json.dumps(text, ensure_ascii=False)

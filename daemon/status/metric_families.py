@@ -123,12 +123,22 @@ def _frames(status: Status, totals: Totals) -> Iterator[Metric]:
 
 def _sources(status: Status, _: Totals) -> Iterator[Metric]:
     up = {name: source.up for name, source in status.sources.items()}
+    stopped = {name: source.stopped for name, source in status.sources.items()}
+    motion = {name: source.motion for name, source in status.sources.items()}
+    counts = {
+        (name, label): count
+        for name, source in status.sources.items()
+        for label, count in source.counts.items()
+    }
     frames = {
         (name, outcome): count
         for name, source in status.sources.items()
         for outcome, count in source.frames.items()
     }
     yield _gauge("source_up", "1 while a source's frames give good results.", up, "source")
+    yield _gauge("source_stopped", "1 while stopped by an operator.", stopped, "source")
+    yield _gauge("source_motion", "1 while a source sees motion.", motion, "source")
+    yield _gauge("source_objects", "A source's steady counts.", counts, "source label")
     yield _counter("source_frames", "What became of a source's frames.", frames, "source outcome")
 
 

@@ -7,9 +7,10 @@ from placerd.core.board import BoardState
 from placerd.core.observation import Link
 from placerd.core.plan import Plan
 from placerd.core.prediction import Prediction
+from placerd.daemon.children.source_handle import SourceHandle
 from placerd.daemon.cluster.cluster import Survey
 from placerd.daemon.planning.head import HeadPlanner
-from placerd.daemon.status.status import DomainStatus, PeerStatus, PlanStatus, Status
+from placerd.daemon.status.status import DomainStatus, PeerStatus, PlanStatus, SourceStatus, Status
 
 RUNNERS_UP = 3
 
@@ -70,6 +71,19 @@ def plan_fields(node: str, head: HeadPlanner | None) -> dict[str, Any]:
             _plan_status(node, other.plan, other.prediction) for other in others[:RUNNERS_UP]
         ),
     }
+
+
+def source_status(handle: SourceHandle) -> SourceStatus:
+    problems = handle.problems
+    return SourceStatus(
+        up=handle.up,
+        frames=dict(handle.frame_counts),
+        model=handle.source.model,
+        stopped=handle.stopped,
+        motion=handle.scene.motion,
+        counts=handle.scene.counts,
+        error=problems[0].message if problems else None,
+    )
 
 
 def one_line(status: Status) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from placerd.core.board import Cap, Fan, ThrottleReason
+from placerd.core.names import DEFAULT_NAME
 from placerd.core.observation import Objective
 from placerd.core.plan import Route
 from placerd.core.prediction import Prediction
@@ -143,7 +144,14 @@ class SourceStatus(Struct, frozen=True, kw_only=True):
     up: bool
     """Whether its frames come out as good results."""
     frames: dict[str, int]
-    """Since the start, by outcome: `published`, `failed`, `dropped` or `lost`."""
+    """Since the start, by outcome: `published`, `failed`, `dropped`, `lost` or `still`."""
+    model: str = DEFAULT_NAME
+    stopped: bool = False
+    motion: bool | None = None
+    """None unless the source checks for it."""
+    counts: dict[str, int] = {}
+    error: str | None = None
+    """The message of its first problem."""
 
 
 class Status(BoardStatus, frozen=True, kw_only=True):

@@ -20,11 +20,13 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
-from placerd.core.names import DEFAULT_NAME
 from placerd.pipeline.client import Client
 from placerd.pipeline.client_errors import FrameError
+from placerd.pipeline.client_session import Answer
 from placerd.pipeline.model.picture_formats import ANIMATION_SUFFIXES
-from placerd.pipeline.protocol.codecs import Array, Tensors
+from placerd.pipeline.model.picture_geometry import Size
+from placerd.pipeline.protocol.codecs import Array
+from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.protocol.source_messages import (
     SourceAlive,
     SourceDropped,
@@ -44,6 +46,7 @@ from placerd.pipeline.source.camera import Camera
 from placerd.pipeline.source.folder import is_picture_file, picture_frames
 from placerd.pipeline.source.frames import (
     Content,
+    FramePicture,
     NotReadyError,
     SourceError,
     SourceFrame,
@@ -65,6 +68,12 @@ RETRY_DELAYS_S = (0.5, 30.0)
 ALIVE_PERIOD_S = 1.0
 # After a crash, this many frames go one at a time, so that another crash shows whose fault it is.
 FRAMES_ALONE = 32
+# So many frames of a video are kept whole while they are with the model, in case it is swapped.
+MAX_KEPT_ORIGINALS = 12
+
+
+_Fit = tuple[Size, Preprocessing]
+"""What a model wants of a picture."""
 
 
 class _Pending(NamedTuple):
@@ -74,6 +83,9 @@ class _Pending(NamedTuple):
     content: Content
     mark: bytes
     moment: Moment
+    fit: _Fit
+    original: FramePicture | None
+    """If `content` was shrunk from it, for `fit`."""
 
 
 class Source:
@@ -129,18 +141,19 @@ class Source:
         if not self._settings.is_live:
             self._numbers = itertools.count(self._progress.next_frame)
         self._announce("start")
-        model = None if self._settings.model == DEFAULT_NAME else self._settings.model
         # No timeout: while the worker is away a folder should wait, and a live source drops.
-        with Client(self._settings.socket_path, timeout_s=None, model=model) as client:
+        with Client(
+            self._settings.socket_path, timeout_s=None, model=self._settings.model
+        ) as client:
             reader = ResultReader(client, **self._settings.limits)
             self._scene.begin(reader.description)
             self._announce("open")
             pictures = self._loaded(self._frames(), reader)
             self._alone = self._progress.crashed and not self._settings.is_live
             for picture in itertools.islice(pictures, FRAMES_ALONE if self._alone else 0):
-                self._report(client.stream([picture], return_errors=True), reader)
+                self._report([picture], client, reader)
             self._alone = self._progress.crashed = False
-            self._report(client.stream(pictures, return_errors=True), reader)
+            self._report(pictures, client, reader)
 
     def _announce(self, kind: StepKind, mark: bytes = b"") -> None:
         self._send(SourceStep(kind, mark, self._alone))
@@ -154,13 +167,16 @@ class Source:
             moment = self._scene.advance(frame.position_s)
             # An empty picture takes a bad frame's turn, so that its error is published in order.
             content, error = Content(b"", (0, 0)), self._progress.deadly.get(frame.mark)
+            fit, original = _fit(reader), None
             try:
                 if not error:
                     picture = frame.load()
                     if not self._scene.is_worth_a_look(picture, moment):
                         self._skip(frame)
                         continue
-                    content = picture.for_model(reader.input_size, reader.description.preprocessing)
+                    content = picture.for_model(*fit)
+                    if content is not picture and len(self._pending) < MAX_KEPT_ORIGINALS:
+                        original = picture
             except SourceError as failure:
                 error = str(failure)
             except NotReadyError:
@@ -175,7 +191,7 @@ class Source:
                 position_s=frame.position_s,
                 error=error,
             )
-            self._pending.append(_Pending(blank, content, frame.mark, moment))
+            self._pending.append(_Pending(blank, content, frame.mark, moment, fit, original))
             self._announce("model")
             yield content.pixels
 
@@ -188,11 +204,18 @@ class Source:
                 self._progress.note_done(mark, watched=watched)
         self._send(SourceStill(mark))
 
-    def _report(self, answers: Iterable[Tensors | FrameError], reader: ResultReader) -> None:
-        for answer in answers:
-            blank, content, mark, moment = self._pending[0]
+    def _report(
+        self, pictures: Iterable[bytes | Array], client: Client, reader: ResultReader
+    ) -> None:
+        for answer in client.stream(pictures, return_errors=True):
+            blank, content, mark, moment, fit, original = self._pending[0]
             self._announce("task", mark)
             outcome = _completed(blank, answer, content, reader)
+            if original and fit != _fit(reader):
+                # A model that was swapped in has answered a picture that was made for the old one.
+                content = original.for_model(*_fit(reader))
+                (answer_again,) = client.stream([content.pixels], return_errors=True)
+                outcome = _completed(blank, answer_again, content, reader)
             self._send(outcome)
             with self._progress_lock:
                 self._progress.note_result(blank.frame, mark, watched=self._settings.is_watched)
@@ -248,8 +271,12 @@ class Source:
                 self._progress.forget(event.marks)
 
 
+def _fit(reader: ResultReader) -> _Fit:
+    return reader.input_size, reader.description.preprocessing
+
+
 def _completed(
-    blank: SourceResult, answer: Tensors | FrameError, content: Content, reader: ResultReader
+    blank: SourceResult, answer: Answer, content: Content, reader: ResultReader
 ) -> SourceResult:
     if blank.error:
         return blank

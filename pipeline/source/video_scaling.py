@@ -3,6 +3,7 @@
 The frame keeps its proportions, so that it also suits a model that is swapped in meanwhile.
 """
 
+import threading
 from typing import Any
 
 import av
@@ -20,23 +21,25 @@ _ONE_THREAD: dict[str, Any] = {"threads": 1} if AV_VERSION >= 17 else {}
 
 
 class Scaler:
-    """For the frames of one stream, on one thread. It keeps FFmpeg's tables between them."""
+    """For the frames of one stream. It keeps FFmpeg's tables between them."""
 
     def __init__(self) -> None:
         self._by_format: dict[str, VideoReformatter] = {}
+        self._lock = threading.Lock()
 
     def scale(self, frame: av.VideoFrame, size: Size, pixel_format: str, method: str) -> Array:
-        reformatter = self._by_format.setdefault(pixel_format, VideoReformatter())
         try:
-            scaled = reformatter.reformat(
-                frame,
-                *size,
-                pixel_format,
-                interpolation=method,
-                # PyAV would otherwise take black to be 16, also where the stream says 0.
-                src_color_range=frame.color_range,
-                **_ONE_THREAD,
-            )
+            with self._lock:
+                reformatter = self._by_format.setdefault(pixel_format, VideoReformatter())
+                scaled = reformatter.reformat(
+                    frame,
+                    *size,
+                    pixel_format,
+                    interpolation=method,
+                    # PyAV would otherwise take black to be 16, also where the stream says 0.
+                    src_color_range=frame.color_range,
+                    **_ONE_THREAD,
+                )
         except av.FFmpegError as error:
             raise SourceError(f"cannot convert the frame: {error.strerror}") from None
         return scaled.to_ndarray()

@@ -8,7 +8,7 @@ from placerd.daemon.config.config import Config
 
 
 def make_queue(settings, models=None):
-    return CommandQueue(settings, models, config_path=None, status=dict, wake=lambda: None)
+    return CommandQueue(settings, models, None, config_path=None, status=dict, wake=lambda: None)
 
 
 def test_commands_that_meet_a_stopping_daemon_are_refused():

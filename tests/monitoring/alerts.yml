@@ -111,6 +111,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'placerd_ready{instance="a"}', values: 1 0x6}
+      - {series: 'placerd_source_up{instance="a",source="door"}', values: 0x7}
+      - {series: 'placerd_source_stopped{instance="a",source="door"}', values: 1x7}
       - {series: 'placerd_ready{instance="b"}', values: 0 0 1x5}
       - {series: 'placerd_ready{instance="c"}', values: 0x7}
       - {series: 'placerd_source_up{instance="c",source="door"}', values: 0x7}
@@ -121,11 +123,13 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations: {summary: "a gives no good results. `placerd status` says why."}
 
-  - name: a source that is down, even if it comes up for a moment
+  - name: a source that is down, even if it comes up for a moment, but not one that was stopped
     interval: 15s
     input_series:
       - {series: 'placerd_source_up{instance="a",source="door"}', values: 0x10 1 0x10}
       - {series: 'placerd_source_up{instance="b",source="door"}', values: 1x10 0 0 1x10}
+      - {series: 'placerd_source_up{instance="b",source="yard"}', values: 0x21}
+      - {series: 'placerd_source_stopped{instance="b",source="yard"}', values: 1x21}
     alert_rule_test:
       - alertname: PlacerdSourceDown
         eval_time: 4m

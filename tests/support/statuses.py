@@ -87,7 +87,11 @@ def head_status(**changes):
         runners_up=(plan_status(Route.whole("porch", 14), fps=7.3, bottleneck="heat"),),
         problems=(Problem(code="no_vcgencmd", message="No vcgencmd.", fix="Install it."),),
         ready=True,
-        sources={"default": SourceStatus(up=True, frames={"published": 90, "lost": 2})},
+        sources={
+            "default": SourceStatus(
+                up=True, frames={"published": 90, "lost": 2}, motion=True, counts={"cat": 1}
+            )
+        },
     )
     status = replace(status, **changes)
     if status.model and "models" not in changes:

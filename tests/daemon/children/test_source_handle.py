@@ -9,6 +9,7 @@ import pytest
 
 from placerd.daemon.children.source_handle import SourceHandle
 from placerd.daemon.config.config import Config, MqttConfig, NodeConfig, SourceConfig
+from placerd.daemon.config.sources import NamedSource
 from placerd.daemon.mqtt.broker import Broker
 from placerd.pipeline.protocol.description import TaskSettings
 from tests.support.broker import Listener, Mosquitto
@@ -64,13 +65,15 @@ class Rig:
 
     @contextlib.contextmanager
     def source(self, uri, **keys):
-        config = Config(node=self._node, mqtt=self._mqtt, source=SourceConfig(**keys))
-        handle = SourceHandle(str(uri), config, Broker(config, client_id="a"))
-        handle.start()
+        source = SourceConfig(uri=str(uri), **keys)
+        config = Config(node=self._node, mqtt=self._mqtt, source=source)
+        named = NamedSource(name="default", uri=str(uri), model="default", keys=source)
+        handle = SourceHandle(named, config, Broker(config, client_id="a"))
+        handle.open()
         try:
             yield handle
         finally:
-            handle.stop()
+            handle.close()
 
     def results(self, count=0):
         topic = "placerd/default/a/result"
@@ -102,7 +105,7 @@ def test_a_folder_resumes_after_kills_of_the_source_and_the_worker(rig, worker, 
         wait_for(lambda: handle.up)
     results = rig.results()
     assert (column(results, "frame"), column(results, "name")) == (list(range(40)), names)
-    assert handle.frame_counts == {"published": 40, "failed": 0, "dropped": 0, "lost": 0}
+    assert {outcome: n for outcome, n in handle.frame_counts.items() if n} == {"published": 40}
 
 
 def test_deadly_pictures_get_errors_and_their_neighbours_results(rig, tmp_path):

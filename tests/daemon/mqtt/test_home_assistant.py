@@ -25,16 +25,23 @@ def entities(messages):
     return {topic.split("/")[3]: json.loads(body) for topic, body in messages.items() if body}
 
 
+def by_name(messages):
+    announced = [json.loads(body) for body in messages.values() if body]
+    return {(each["device"]["name"], each["name"]): each for each in announced}
+
+
 def shown(entity, document):
     """The state that Home Assistant would make of a message. "None" is its word for unknown."""
     template = Environment().from_string(entity["value_template"])
-    return template.render(value_json=msgspec.to_builtins(document))
+    return template.render(
+        value_json=msgspec.to_builtins(document), value=document, this={"state": "as before"}
+    )
 
 
 def test_ids_are_legal_and_differ_where_the_nodes_do(discover):
     topics = [*discover(CAMERA), *discover(CAMERA.replace("porch.lan", "porch_lan"))]
     assert all(re.fullmatch(r"homeassistant/\w+/[\w-]+/\w+/config", topic) for topic in topics)
-    assert len(set(topics)) == len(topics) == 10
+    assert len(set(topics)) == len(topics) == 16
 
 
 def test_the_templates_read_the_state(discover):
@@ -57,6 +64,25 @@ def test_the_templates_read_the_state(discover):
 def test_the_latest_result_is_its_best_label_or_else_its_text(discover, outcome, state):
     result = SourceResult(frame=0, time=0, **outcome)
     assert shown(entities(discover(CAMERA))["result"], result) == state
+
+
+def test_each_source_is_a_device_and_its_names_stay_text(discover):
+    name, label = 'Tür "{{ 1 }}\\', "n/a #1"
+    source = {"uri": "u", "motion": True, "count": ["person", label]}
+    config = {"node": {"id": "pi"}, "pipeline": {"model": "m"}, "sources": {name: source}}
+    messages = discover(json.dumps(config))
+    assert all(re.fullmatch(r"homeassistant/\w+/\w+/\w+/config", t, re.ASCII) for t in messages)
+    door = {entity: keys for (device, entity), keys in by_name(messages).items() if device == name}
+    root = f"placerd/default/pi/source/{name}"
+    assert door["Motion"]["state_topic"] == f"{root}/motion"
+    assert door["N/a #1 count"]["state_topic"] == f"{root}/count/n%2Fa %231"
+    assert {"topic": f"{root}/availability"} in door["Person"]["availability"]
+    assert [shown(door["Person"], count) for count in ("0", "2", "")] == ["OFF", "ON", "OFF"]
+    assert json.loads(door["Running"]["payload_off"]) == {"command": "stop", "source": name}
+    states = [{"sources": {name: {"stopped": stopped}}} for stopped in (True, False)]
+    assert [shown(door["Running"], state) for state in states] == ["OFF", "ON"]
+    results = [SourceResult(source=each, frame=0, time=0, result=[]) for each in (name, "other")]
+    assert [shown(door["Latest result"], each) for each in results] == ["nothing", "as before"]
 
 
 def test_entities_that_cannot_work_are_withdrawn(discover):

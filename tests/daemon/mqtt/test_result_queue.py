@@ -20,7 +20,8 @@ def mosquitto(tmp_path):
 @contextlib.contextmanager
 def connected(mosquitto, *, reliable):
     config = Config(mqtt=MqttConfig(host=mosquitto.host, port=mosquitto.port))
-    queue = ResultQueue(Broker(config, client_id="a"), "result", name="door", reliable=reliable)
+    broker = Broker(config, client_id="a")
+    queue = ResultQueue(broker, "result", name="door", will_topic="up", reliable=reliable)
     queue.start()
     try:
         wait_for(lambda: queue.connected)
@@ -68,3 +69,27 @@ def test_a_result_that_the_broker_refuses_is_counted_and_the_rest_go_on(mosquitt
             queue.put(payload, outcomes.append)
         wait_for(lambda: len(outcomes) == 3)
     assert outcomes == [True, False, True]
+
+
+def retained(mosquitto):
+    """What a new subscriber is given. The broker sends that before anything newer."""
+    with Listener(mosquitto) as listener:
+        listener.publish("end", b"")
+        wait_for(lambda: listener.payloads("end"))
+    return {each.topic: each.payload for each in listener.messages if each.retain}
+
+
+def test_retained_topics_outlast_the_broker_and_a_late_will_and_can_be_cleared(mosquitto):
+    with connected(mosquitto, reliable=False) as queue:
+        queue.retain({"up": b"online", "count": b"1", "motion": b"ON"})
+        wait_for(lambda: len(retained(mosquitto)) == 3)
+        queue.retain({"up": b"online", "count": b"2"})
+        wait_for(lambda: retained(mosquitto) == {"up": b"online", "count": b"2"})
+        mosquitto.stop()
+        mosquitto.start()
+        wait_for(lambda: retained(mosquitto) == {"up": b"online", "count": b"2"})
+        with Listener(mosquitto) as listener:
+            listener.publish("up", b"offline", retain=True)
+            wait_for(lambda: listener.payloads("up") == [b"online", b"offline", b"online"])
+        queue.retain({"up": b"offline"})
+    assert retained(mosquitto) == {"up": b"offline"}
