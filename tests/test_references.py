@@ -70,7 +70,7 @@ def test_the_metrics_reference_has_every_alert():
 def test_every_problem_code_is_explained():
     sources = (
         path.read_text()
-        for package in ("admin", "controllers", "daemon", "pipeline")
+        for package in ("admin", "controllers", "daemon", "pipeline", "web")
         for path in (REPOSITORY / package).rglob("*.py")
     )
     codes = {code for source in sources for code in re.findall(r'\bcode="(\w+)"', source)}

@@ -19,6 +19,8 @@ from placerd.web.worker_client import WorkerClient
 
 # For a frame's turn, or for its model to load.
 MAX_WAIT_S = 30.0
+# In a route. Without the pattern, aiohttp would not match a name that holds a brace.
+MODEL = "{model:[^/]+}"
 
 
 class FileReading(NamedTuple):

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from placerd.web.bodies import json_reply, read_form
 from placerd.web.budget import Share
-from placerd.web.context import ServerContext
+from placerd.web.context import MODEL, ServerContext
 from placerd.web.errors import RequestError
 from placerd.web.picture_reader import objects_in
 
@@ -26,7 +26,7 @@ class DeepStackRoutes:
         return [
             web.post("/v1/vision/detection", self._detect),
             web.post("/v1/vision/custom/list", self._list),
-            web.post("/v1/vision/custom/{model}", self._detect),
+            web.post(f"/v1/vision/custom/{MODEL}", self._detect),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:

@@ -12,7 +12,7 @@ from placerd.pipeline.protocol.description import Description, TensorDescription
 from placerd.web import oip_metadata
 from placerd.web.bodies import json_reply, read_body, stream_reply
 from placerd.web.budget import Share
-from placerd.web.context import MAX_WAIT_S, ServerContext
+from placerd.web.context import MAX_WAIT_S, MODEL, ServerContext
 from placerd.web.errors import NotFoundError, NotNowError, RefusedError, RequestError
 from placerd.web.oip_messages import DATATYPES, Wanted, read_request, write_reply
 
@@ -32,7 +32,7 @@ class OipRoutes:
             web.get("/v2/health/live", self._live),
             web.get("/v2/health/ready", self._ready),
         ]
-        for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        for model in (f"/v2/models/{MODEL}", f"/v2/models/{MODEL}/versions/{{version}}"):
             routes += [
                 web.get(model, self._metadata),
                 web.get(f"{model}/ready", self._model_ready),

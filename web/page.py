@@ -7,7 +7,7 @@ from importlib import resources
 from aiohttp import web
 
 from placerd.web.bodies import json_reply, read_body
-from placerd.web.context import ServerContext
+from placerd.web.context import MODEL, ServerContext
 from placerd.web.errors import NotFoundError, RequestError
 from placerd.web.explain import describe_routes, explain
 from placerd.web.previews import Previews, small_jpeg
@@ -36,7 +36,7 @@ class PageRoutes:
             web.get("/", self._file),
             web.get("/static/{name}", self._file),
             web.get("/page/state", self._state),
-            web.post("/page/try/{model}", self._try),
+            web.post(f"/page/try/{MODEL}", self._try),
         ]
 
     async def _file(self, request: web.Request) -> web.Response:

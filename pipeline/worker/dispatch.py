@@ -46,6 +46,10 @@ MAX_OVERSTAYS = 2
 OVERSTAYED = "no peer returned it in time; if its run is so long, raise pipeline.max_run_s"
 
 
+class _AbandonedError(PlacerdError):
+    """A frame's caller hung up while it waited for a thread."""
+
+
 @dataclass(eq=False, slots=True)
 class _Flight:
     """One attempt at a job."""
@@ -211,6 +215,8 @@ class Dispatcher:
 
     def _do_home_part(self, flight: _Flight, step: Step | None) -> FrameTensors | Packed:
         """For a thread."""
+        if flight.job.abandoned:
+            raise _AbandonedError
         flight.wait_s = time.monotonic() - flight.started_s
         frame, stages = FrameTensors(flight.job.inputs, FrameTimings()), flight.lane.stages
         if step:
@@ -235,7 +241,10 @@ class Dispatcher:
             if not isinstance(outcome, Exception):
                 self._context.tally.note_computed(outcome.timings)
         if flight.ticket in self._flights:
-            if isinstance(outcome, Packed):
+            if isinstance(outcome, _AbandonedError):
+                self._land(flight)
+                flight.job.drop()
+            elif isinstance(outcome, Packed):
                 self._send(flight, outcome)
             elif isinstance(outcome, FrameTensors):
                 self._deliver(flight, outcome)
