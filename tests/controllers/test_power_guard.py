@@ -10,7 +10,7 @@ from placerd.controllers.guard import Guard
 from placerd.core.board import Caps, ClockRequest, Verdict
 from tests.controllers.test_guard import busy_reading
 from tests.support.boards import codes, limits_khz, open_board
-from tests.support.power import Draw, PowerBench, highest_mean, random_draw, random_load
+from tests.support.power import Draw, PowerBench, highest_mean_w, random_draw, random_load
 from tests.support.thermal import LIMIT_C, SPECS
 
 
@@ -20,7 +20,7 @@ def worst_ratio(seed):
     idle_w, busy_w = draw.power_w(0, 0), draw.power_w(1, 1)
     bench = PowerBench(draw, idle_w + (busy_w - idle_w) * rng.random() ** 2, seed=seed)
     ticks = bench.run(90, load=random_load(rng))
-    return highest_mean([power_w for power_w, _ in ticks]) / bench.cap_w
+    return highest_mean_w([(1, power_w) for power_w, _ in ticks]) / bench.cap_w
 
 
 @pytest.mark.parametrize("runs", [60, pytest.param(2000, marks=pytest.mark.slow)])

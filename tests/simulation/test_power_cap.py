@@ -13,9 +13,8 @@ from placerd.simulation.simulator.cluster import SimulatedCluster
 from placerd.simulation.simulator.physics import SimulatedBoard
 from placerd.simulation.traces import Trace
 from placerd.simulation.world import NOTHING
+from tests.support.power import highest_mean_w
 from tests.support.scenarios import BLOCKS, pis
-
-WINDOW_S = 10
 
 
 @pytest.fixture
@@ -29,15 +28,6 @@ def draws(monkeypatch):
 
     monkeypatch.setattr(SimulatedBoard, "run", run_and_note)
     return stretches
-
-
-def highest_mean_w(stretches):
-    """The highest mean lies in a window that starts or ends where the power changes."""
-    lengths_s, powers_w = np.array([(0.0, 0.0), *stretches]).T
-    times_s, energies_j = np.cumsum(lengths_s), np.cumsum(lengths_s * powers_w)
-    starts_s = np.clip([*times_s, *(times_s - WINDOW_S)], 0, times_s[-1] - WINDOW_S)
-    before_j, after_j = np.interp([starts_s, starts_s + WINDOW_S], times_s, energies_j)
-    return (after_j - before_j).max() / WINDOW_S
 
 
 def capped(node, rng):

@@ -4,9 +4,13 @@ import math
 import random
 from dataclasses import dataclass
 
+import numpy as np
+
 from placerd.controllers.guard import Guard
 from placerd.core.board import Caps, Reading
 from tests.support.thermal import LIMIT_C, SPECS, Physics
+
+WINDOW_S = 10
 
 
 @dataclass(frozen=True)
@@ -90,5 +94,10 @@ def random_load(rng):
     )
 
 
-def highest_mean(powers_w, seconds=10):
-    return max(sum(powers_w[s : s + seconds]) / seconds for s in range(len(powers_w) - seconds + 1))
+def highest_mean_w(stretches):
+    """Over any 10 s of these lengths and powers. Such a window has a change at one end."""
+    lengths_s, powers_w = np.array([(0.0, 0.0), *stretches]).T
+    times_s, energies_j = np.cumsum(lengths_s), np.cumsum(lengths_s * powers_w)
+    starts_s = np.clip([*times_s, *(times_s - WINDOW_S)], 0, times_s[-1] - WINDOW_S)
+    before_j, after_j = np.interp([starts_s, starts_s + WINDOW_S], times_s, energies_j)
+    return (after_j - before_j).max() / WINDOW_S

@@ -40,7 +40,7 @@ class WorkerRig:
         self.events = []
         self.report = WorkerReport()
         self.profile = self.revision = None
-        settings = {"threads": 1} | settings
+        settings = {"threads": 1, "report_period_s": 0.1} | settings
         own = {key: settings[key] for key in ModelSettings.__struct_fields__ if key in settings}
         settings = {k: v for k, v in settings.items() if k in WorkerSettings.__struct_fields__}
         models = {NAME: ModelOrders(settings=ModelSettings(path=str(model), **own))}
@@ -56,7 +56,6 @@ class WorkerRig:
             settings=WorkerSettings(
                 node=name,
                 state_dir=str(self.state_dir),
-                report_period_s=0.1,
                 client_fd=self._local.fileno(),
                 link_fd=self._listener.fileno(),
                 cluster_key=key,
