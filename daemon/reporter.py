@@ -174,10 +174,10 @@ class Reporter:
             stage_compute_s=node.stage_compute_s,
             target_missed_s=self._target_missed_s,
         )
-        for name, model in node.models.by_name.items():
+        for model in node.models.by_name.values():
             total = model.meter.total
             seconds = total.waiting_s + total.latency_s
-            totals.model_latencies[name] = (model.meter.arrival_counts, seconds)
+            totals.model_latencies[model.name] = (model.meter.arrival_counts, seconds)
         if worker := node.worker:
             depths = [model.queue_depths for model in worker.report.models.values()]
             totals.queue_depths = {
