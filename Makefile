@@ -142,7 +142,7 @@ fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 
 ##@ Benchmarks, for a quiet machine
 .PHONY: bench-serving
-.PHONY: bench-race
+.PHONY: bench-race bench-swaps bench-turns
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
 .PHONY: bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
@@ -159,6 +159,12 @@ bench-serving: system-packages $(DEV) $(EXPORTER) ## What HTTP, Frigate's socket
 
 bench-race: $(DEV) ## The race of engines and slots: ARGS='MODEL.onnx ...'
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-swaps: system-packages $(DEV) ## Fifty swaps under load: no frame lost, and flat memory
+	$(BIN)/python -m benchmarks.swaps $(ARGS)
+
+bench-turns: system-packages $(DEV) ## How fairly two models share a board
+	$(BIN)/python -m benchmarks.turns $(ARGS)
 
 bench-codecs: $(DEV) ## What each codec saves and costs
 	$(BIN)/python -m benchmarks.codec_quality $(ARGS)

@@ -183,6 +183,8 @@ class OwnModels:
         self.meter.add_traffic(traffic, now_s)
         if model := self.by_name.get(name):
             model.meter.add_traffic(traffic, now_s)
+            here = (stage.frames for stage in traffic.stages if stage.node == self._node)
+            model.meter.computed_here += sum(here)
             model.planner.add_traffic(traffic, now_s)
 
     def _views(

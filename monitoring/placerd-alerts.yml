@@ -70,16 +70,36 @@ groups:
         annotations:
           summary: "The worker of {{ $labels.instance }} keeps dying. See `journalctl -u placerd` there."
 
-      # A mean, so that trouble which clears for a moment now and then still counts. A source that
-      # is down has the next alert instead.
+      # A mean, so that trouble which clears for a moment now and then still counts. A source or
+      # one of several models that is down has an alert below instead, which names it.
       - alert: PlacerdNotReady
         expr: >-
           avg_over_time(placerd_ready[2m]) < 0.5
           unless on (job, instance) (placerd_source_up == 0 unless placerd_source_stopped == 1)
+          unless on (job, instance) (
+            placerd_model_up == 0 and on (job, instance) count by (job, instance) (placerd_model_up) > 1
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} gives no good results. `placerd status` says why."
+
+      - alert: PlacerdModelDown
+        expr: >-
+          avg_over_time(placerd_model_up[2m]) < 0.5
+          and on (job, instance) count by (job, instance) (placerd_model_up) > 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The model {{ $labels.model }} of {{ $labels.instance }} gives no good results. `placerd status` says why."
+
+      # The next restart would load the bad file, with nothing to fall back on.
+      - alert: PlacerdSwapRefused
+        expr: placerd_model_swap_refused == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The new file of the model {{ $labels.model }} of {{ $labels.instance }} was refused. `placerd status` says why."
 
       - alert: PlacerdSourceDown
         expr: avg_over_time(placerd_source_up[2m]) < 0.5 unless placerd_source_stopped == 1

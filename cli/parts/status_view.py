@@ -9,9 +9,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from placerd.core.names import DEFAULT_NAME
 from placerd.core.plan import Route
 from placerd.core.prediction import Bottleneck
-from placerd.daemon.status.status import BoardStatus, PeerStatus, PlanStatus, Status
+from placerd.daemon.status.status import BoardStatus, ModelState, PeerStatus, PlanStatus, Status
 from placerd.support.logs import printable
 
 _UNKNOWN = "-"
@@ -27,7 +28,10 @@ _GUARD_NOTES = {"heat": "guard: too hot", "no_temperature": "guard: no temperatu
 
 
 def render(status: Status) -> RenderableType:
-    return Group(*_summary(status), _nodes(status), *_why(status), *_problems(status))
+    plans = list(_why(status))
+    if _has_named_models(status):
+        plans = [p for name, model in status.models.items() for p in _why(model, f"{name}: ")]
+    return Group(*_summary(status), _nodes(status), *plans, *_problems(status))
 
 
 def render_all(states: Mapping[str, Mapping[str, Any]]) -> RenderableType:
@@ -49,15 +53,20 @@ def _node_cells(state: Mapping[str, Any]) -> Iterable[Text]:
         status = msgspec.convert(state, Status)
     except msgspec.ValidationError:
         return version, *unknown, _text("its state cannot be read", "yellow")
+    fps = sum(each.frames.fps for each in status.models.values() or [status])
     codes = " ".join(sorted({problem.code for problem in status.problems}))
     verdict = "not ready" if status.ready is False else "paused" if status.paused else "running"
     return (
         version,
         _text(status.role),
         _text(_figure(status.temperature_c, "{:.0f}")),
-        _text(_figure(status.frames.fps if status.model else None, "{:.1f}")),
+        _text(_figure(fps if status.model else None, "{:.1f}")),
         _text(f"{verdict}: {codes}", "yellow") if codes else _text(verdict),
     )
+
+
+def _has_named_models(status: Status) -> bool:
+    return bool(status.models.keys() - {DEFAULT_NAME})
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -93,7 +102,11 @@ def _summary(status: Status) -> Iterator[Text]:
         yield _text("Dry run: no clock is changed.", "yellow")
     if status.overrides:
         yield _text(f"Overrides: {msgspec.json.encode(status.overrides).decode()}", "yellow")
-    if model := status.model:
+    if _has_named_models(status):
+        for name, state in status.models.items():
+            yield from _model(name, state)
+        yield from _sources(status)
+    elif model := status.model:
         size = f"{model.blocks} blocks" if model.blocks else "not profiled yet"
         yield _text(f"{model.name} ({size}), policy {status.policy}, objective {status.objective}")
         yield from _frames(status)
@@ -114,7 +127,20 @@ def _engines(status: Status) -> Iterator[Text]:
         yield from (_text(f"  {note}", "yellow") for note in engine.notes)
 
 
-def _frames(status: Status) -> Iterator[Text]:
+def _model(name: str, model: ModelState) -> Iterator[Text]:
+    if model.blocks is None:
+        stage, style = ("cannot be loaded", "red") if model.error else ("is being loaded", "")
+        yield _text(f"Model {name}: {model.name} {stage}", style)
+        return
+    swapping = "; its files are being checked for a swap" if model.swapping else ""
+    yield _text(
+        f"Model {name}: {model.name} ({model.blocks} blocks), policy {model.policy}, "
+        f"objective {model.objective}{swapping}"
+    )
+    yield from (Text("  ") + line for line in _frames(model))
+
+
+def _frames(status: Status | ModelState) -> Iterator[Text]:
     frames = status.frames
     yield _text(
         f"{frames.fps:.1f} frames/s, {_figure(frames.latency_ms, '{:.0f}')} ms each; "
@@ -197,14 +223,15 @@ def _notes(board: BoardStatus) -> Iterator[Text]:
         yield _text(f"firmware: {reason.replace('_', ' ')}", "red")
 
 
-def _why(status: Status) -> Iterator[RenderableType]:
+def _why(status: Status | ModelState, title: str = "") -> Iterator[RenderableType]:
     if not status.plan:
         return
     if not status.plan.routes:
-        yield _text("No node can run the model now.", "bold red")
+        yield _text(f"{title}No node can run the model now.", "bold red")
         return
-    if predicted := status.plan.predicted:
-        yield _text(_HELD_BACK_BY[predicted.bottleneck], "bold")
+    predicted = status.plan.predicted
+    if heading := title + (_HELD_BACK_BY[predicted.bottleneck] if predicted else ""):
+        yield _text(heading, "bold")
     table = _table("plan", "routes", "MHz", "fps", "ms", "W", "°C", "held by")
     table.add_row("now", *_plan_cells(status.plan), style="bold")
     if status.pending_plan:

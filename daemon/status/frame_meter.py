@@ -19,7 +19,7 @@ class FrameMeter:
         self.latency_counts: tuple[int, ...] = ()
         self.arrival_counts: tuple[int, ...] = ()
         """Like `latency_counts`, but from each frame's arrival."""
-        self.dropped = 0
+        self.dropped = self.computed_here = 0
         self._failed = self._rerun = 0
         self._recent: deque[tuple[float, Traffic]] = deque()
 
@@ -53,6 +53,7 @@ class FrameMeter:
             failed=self._failed,
             dropped=self.dropped,
             rerun=self._rerun,
+            computed_here=self.computed_here,
             offered=self.total.offered_frames,
             backlog=recent.backlog_frames,
             arrival_latency_ms=_rounded(recent.arrival_latency_ms),

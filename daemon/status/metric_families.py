@@ -1,7 +1,8 @@
 """The Prometheus metrics, built from one snapshot, so that what has gone leaves no series."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 from prometheus_client.core import (
@@ -15,7 +16,7 @@ from prometheus_client.core import (
 from placerd.core.board import Cap, ThrottleReason
 from placerd.core.latencies import LATENCY_BUCKETS_S
 from placerd.core.prediction import Bottleneck
-from placerd.daemon.status.status import Status, Totals
+from placerd.daemon.status.status import ModelState, Status, Totals
 
 Value = float | None
 """None is no data, and makes no series."""
@@ -34,6 +35,7 @@ def metric_families(status: Status, totals: Totals) -> Iterator[Metric]:
         _links,
         _plan,
         _frames,
+        _models,
         _latencies,
         _caps,
         _sources,
@@ -119,6 +121,31 @@ def _frames(status: Status, totals: Totals) -> Iterator[Metric]:
     yield _gauge("target_frames_per_second", "The target rate.", status.target_fps)
     yield _gauge("target_met", "1 while the targets are met.", status.target_met)
     yield _counter("target_missed_seconds", "Time with a target missed.", totals.target_missed_s)
+
+
+def _models(status: Status, _: Totals) -> Iterator[Metric]:
+    def each(value: Callable[[ModelState], Value]) -> Series:
+        return {name: value(model) for name, model in status.models.items()}
+
+    models = status.models.items()
+    identities = {(name, m.name, m.revision or "", m.objective): 1 for name, m in models}
+    frames = {
+        (name, outcome): getattr(model.frames, outcome)
+        for name, model in models
+        for outcome in ("delivered", "failed", "dropped")
+    }
+    shares: dict[tuple[str, str], float] = defaultdict(float)
+    for name, model in models:
+        for route in model.plan.routes if model.plan else ():
+            shares[name, route.label] += route.share
+    refused = each(lambda model: bool(model.error and model.revision))
+    yield _gauge("model_info", "What is in service.", identities, "model file revision objective")
+    yield _gauge("model_up", "1 while it gives good results.", each(lambda m: m.ready), "model")
+    yield _counter("model_frames", "What became of a model's frames.", frames, "model outcome")
+    yield _gauge("model_route_share_ratio", "Of a model's frames.", shares, "model route")
+    yield _gauge("model_target_met", "1 while it is met.", each(lambda m: m.target_met), "model")
+    yield _counter("model_swaps", "New revisions that took over.", each(lambda m: m.swaps), "model")
+    yield _gauge("model_swap_refused", "1 while the config's file is refused.", refused, "model")
 
 
 def _sources(status: Status, _: Totals) -> Iterator[Metric]:

@@ -131,7 +131,6 @@ class ModelState(Struct, frozen=True, kw_only=True):
     target_met: bool | None
     overrides: dict[str, Any]
     frames: FrameStatus
-    """Its `computed_here` is not kept for each model, and stays 0."""
     plan: PlanStatus | None
     pending_plan: PlanStatus | None
     runners_up: tuple[PlanStatus, ...]

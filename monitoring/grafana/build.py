@@ -68,6 +68,27 @@ def frames() -> list[timeseries.Panel]:
     ]
 
 
+def each_model() -> list[timeseries.Panel]:
+    return [
+        panel(
+            "Models' frames per second",
+            "none",
+            (rate("placerd_model_frames_total"), "{{model}} {{outcome}}"),
+        ),
+        panel(
+            "Models' routes",
+            "percentunit",
+            ("placerd_model_route_share_ratio", "{{model}} {{route}}"),
+        ),
+        panel(
+            "Models in service",
+            "bool_yes_no",
+            ("placerd_model_up", "{{model}}"),
+            ("placerd_model_swap_refused", "{{model}} swap refused"),
+        ),
+    ]
+
+
 def boards() -> list[timeseries.Panel]:
     return [
         panel(
@@ -143,8 +164,8 @@ def dashboard_json() -> str:
             .current(models.VariableOption(text="All", value="$__all"))
         )
     )
-    for row in (frames, boards, placement, control):
-        board.with_row(dashboard.Row(row.__name__.capitalize()))
+    for row in (frames, each_model, boards, placement, control):
+        board.with_row(dashboard.Row(row.__name__.replace("_", " ").capitalize()))
         for each in row():
             board.with_panel(each)
     return json.dumps(board.build(), cls=JSONEncoder, indent=1, sort_keys=True) + "\n"

@@ -106,6 +106,7 @@ class LoadedModel:
         self._failed: dict[Span, str] = {}
         self._tried: set[tuple[Span, EngineSetup]] = set()
         self._builder: asyncio.Task[None] | None = None
+        context.memory.builders.add(self)
         tuner.start(self._on_tuned)
 
     @property
@@ -125,8 +126,16 @@ class LoadedModel:
 
     @property
     def room_bytes(self) -> int:
-        """For one more stage, beside those that are wanted."""
-        return available_bytes() + self._cache.droppable_bytes
+        """For one more stage, beside those that this model and the board's others want."""
+        memory = self._context.memory
+        droppable_bytes = sum(cache.droppable_bytes for cache in memory.caches)
+        promised_bytes = sum(other.unbuilt_bytes for other in memory.builders if other is not self)
+        return available_bytes() + droppable_bytes - promised_bytes
+
+    @property
+    def unbuilt_bytes(self) -> int:
+        missing = set(self._wanted) - set(self._cache.ready_spans)
+        return sum(self.graph.memory_bytes(span) for span in missing if not self.obstacle(span))
 
     def is_ready(self, span: Span) -> bool:
         if self._making_room and span not in self._wanted:

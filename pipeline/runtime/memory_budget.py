@@ -10,6 +10,7 @@ import gc
 import threading
 import time
 from collections.abc import Iterator
+from typing import Protocol
 from weakref import WeakSet
 
 from placerd.core.errors import PlacerdError
@@ -36,6 +37,12 @@ class NoRoomError(PlacerdError):
         """What all frames held at the time."""
 
 
+class Builder(Protocol):
+    @property
+    def unbuilt_bytes(self) -> int:
+        """What the stages that it is about to build will take. It still shows as free."""
+
+
 class MemoryBudget:
     """Frames are counted on the event loop; any thread may do work."""
 
@@ -45,6 +52,7 @@ class MemoryBudget:
         self.arriving_bytes = 0
         """The part of that which is still being received, and so may not show as used yet."""
         self.caches: WeakSet[StageCache] = WeakSet()
+        self.builders: WeakSet[Builder] = WeakSet()
         self._node = node
         self._working_bytes = 0
         self._work_ended = threading.Condition()

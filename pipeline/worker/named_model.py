@@ -169,17 +169,20 @@ class NamedModel:
         if old and old.revision.id == revision.id:
             old.revision = revision
             return old
-        tenant = await self._open(revision)
-        if old:
-            await _check_results(old, tenant)
-            await tenant.try_out()
-            log.info("swapped the model %s for %s", self.name, settings.path)
-        return tenant
+        return await self._open(revision)
 
     async def _open(self, revision: Revision) -> Tenant:
+        """Loads it, and tries it first if another is in service."""
         tenant = await Tenant.load(self._parts, self.name, revision, self._tally)
-        with contextlib.suppress(PlacerdError):  # Whoever asks for the description is told.
-            self._on_described(await tenant.describe())
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(tenant.close)
+            with contextlib.suppress(PlacerdError):  # Whoever asks for the description is told.
+                self._on_described(await tenant.describe())
+            if self.tenant:
+                await _check_results(self.tenant, tenant)
+                await tenant.try_out()
+                log.info("swapping the model %s for %s", self.name, revision.settings.path)
+            cleanup.pop_all()
         return tenant
 
     def _replace_tenant(self, tenant: Tenant | None) -> None:

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from placerd.pipeline import Client
+from placerd.pipeline import Client, UnavailableError
 from tests.compat.samples import losses, outline
 from tests.support.boards import limits_khz
 from tests.support.broker import Listener
 from tests.support.cluster import Cluster
-from tests.support.models import assert_same_outputs, random_frame, whole_model
+from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
 from tests.support.scrape import get
 from tests.support.waiting import wait_for
 
@@ -203,6 +203,40 @@ def test_a_sources_results_are_right_with_the_model_split(roles, model, tmp_path
         assert [found["score"] for found in result["result"]] == pytest.approx(
             scores[best], abs=1e-3
         )
+
+
+def test_an_old_worker_refuses_a_frame_that_names_a_model(old, model):
+    with Cluster() as cluster:
+        head = old.node(cluster, "a", pipeline={"model": model})
+        head.wait_for_peers()
+        with Client(head.socket, model="birds") as client, pytest.raises(UnavailableError):
+            client.infer(random_frame())
+
+
+def test_an_old_peer_works_on_one_of_several_models_and_follows_its_swap(old, new, model):
+    with Cluster() as cluster:
+        other = tiny_cnn(cluster.folder / "other.onnx", seed=1)
+        models = {"other": {"file": other}, "default": {"file": model}}
+        pair = SimpleNamespace(head=new.node(cluster, "a", models=models))
+        pair.peer = old.node(cluster, "b")
+        pair.head.wait_until(lambda status: status["ready"])
+        # The weights stay, so the old peer can tell the two revisions apart only by its offers.
+        for swaps, mean in enumerate([MEAN, (0.1, 0.1, 0.1)]):
+            pair.head.configure(models={"default": {"file": model, "mean": list(mean)}})
+            pair.head.command("reload")
+            pair.head.wait_until(lambda s, n=swaps: s["models"]["default"]["swaps"] == n)
+            pair.head.wait_for_peers("b")
+            pin_cut(pair.head, 0)
+            frame = ((pixels(0) / 255 - mean) / STD).transpose(2, 0, 1)[None].astype(np.float32)
+            before = computed(pair.peer)
+            with Client(pair.head.socket) as client:
+                while computed(pair.peer) < before + 3:
+                    outputs = client.infer(pixels(0))
+                    assert_same_outputs(outputs, whole_model(model)({"input": frame}))
+        with Client(pair.head.socket, model="other") as client:
+            assert_same_outputs(client.infer(random_frame()), whole_model(other)(random_frame()))
+        routes = pair.head.status()["models"]["other"]["plan"]["routes"]
+        assert {stage["node"] for route in routes for stage in route["stages"]} == {"a"}
 
 
 @contextlib.contextmanager

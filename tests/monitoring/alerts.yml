@@ -123,6 +123,40 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations: {summary: "a gives no good results. `placerd status` says why."}
 
+  - name: one of several models is named, but a node's only model is not
+    interval: 1m
+    input_series:
+      - {series: 'placerd_ready{instance="a"}', values: 0x7}
+      - {series: 'placerd_model_up{instance="a",model="birds"}', values: 0x7}
+      - {series: 'placerd_model_up{instance="a",model="people"}', values: 1x7}
+      - {series: 'placerd_ready{instance="b"}', values: 0x7}
+      - {series: 'placerd_model_up{instance="b",model="default"}', values: 0x7}
+    alert_rule_test:
+      - alertname: PlacerdModelDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: a, model: birds, severity: critical}
+            exp_annotations:
+              summary: "The model birds of a gives no good results. `placerd status` says why."
+      - alertname: PlacerdNotReady
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: b, severity: critical}
+            exp_annotations: {summary: "b gives no good results. `placerd status` says why."}
+
+  - name: a refused swap, but not one that was mended at once
+    interval: 1m
+    input_series:
+      - {series: 'placerd_model_swap_refused{instance="a",model="birds"}', values: 0 1x4}
+      - {series: 'placerd_model_swap_refused{instance="b",model="birds"}', values: 0 0 0 1 0}
+    alert_rule_test:
+      - alertname: PlacerdSwapRefused
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, model: birds, severity: warning}
+            exp_annotations:
+              summary: "The new file of the model birds of a was refused. `placerd status` says why."
+
   - name: a source that is down, even if it comes up for a moment, but not one that was stopped
     interval: 15s
     input_series:

@@ -15,7 +15,8 @@ DISTINCT_FRAMES = 101
 class Load:
     """Streams frames while its `with` block runs, and at the end asserts one right answer each."""
 
-    def __init__(self, socket, model, *, frames_per_s=None):
+    def __init__(self, socket, model, *, frames_per_s=None, name=None):
+        self._name = name
         self.sent = self.right = self.wrong = 0
         self.errors = []
         self.longest_wait_s = 0
@@ -28,6 +29,7 @@ class Load:
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self):
+        self._answered_s = time.monotonic()
         self._thread.start()
         return self
 
@@ -60,12 +62,15 @@ class Load:
 
     def _run(self):
         try:
-            with Client(self._socket) as client:
+            with Client(self._socket, model=self._name) as client:
                 answers = client.stream(self._offer(), return_errors=True)
                 for answer, expected in zip(answers, itertools.cycle(self._expected)):
                     self._check(answer, expected)
         except Exception as error:
             self.errors.append(error)
+
+    def _compare(self, answer, expected):
+        assert_same_outputs(answer, expected)
 
     def _check(self, answer, expected):
         self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - self._answered_s)
@@ -74,7 +79,7 @@ class Load:
             self.errors.append(answer)
             return
         try:
-            assert_same_outputs(answer, expected)
+            self._compare(answer, expected)
         except AssertionError:
             self.wrong += 1
         else:

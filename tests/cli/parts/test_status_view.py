@@ -13,7 +13,7 @@ from placerd.core.prediction import Bottleneck
 from placerd.core.problem import Problem
 from placerd.daemon.status.status import EngineStatus
 from placerd.pipeline.protocol.engine_setup import RaceEntry
-from tests.support.statuses import bare_status, head_status, peer_status, plan_status
+from tests.support.statuses import bare_status, head_status, model_state, peer_status, plan_status
 
 
 def shown(status, width=100):
@@ -54,6 +54,20 @@ def test_fans_are_shown_for_this_node_and_its_peers():
     lines = shown(head_status(fans=(fan,), peers=(peer_status(fans=(jammed,)),)))
     assert "porch 61.5/75 1200/1400 90% ~5.2 W - fan 5400 rpm" in lines
     assert "2.5 ms fan stopped" in lines
+
+
+def test_each_model_is_shown_by_name_with_its_own_plan():
+    status = head_status()
+    models = {
+        "people": model_state(status),
+        "[b]irds": model_state(status, name="b", plan=plan_status(Route.whole("shed", 14))),
+        "bats": model_state(status, name="c", blocks=None, plan=None, error="it is damaged"),
+    }
+    lines = shown(head_status(models=models))
+    assert "Model [b]irds: b (14 blocks), policy dqn, objective throughput" in lines
+    assert "Model bats: c cannot be loaded" in lines
+    plans = [line.split()[1] for line in lines if line.startswith("now ")]
+    assert plans == ["porch[0:6]", "shed[0:14]"]
 
 
 def test_the_plan_stands_beside_its_runners_up_with_their_predictions():

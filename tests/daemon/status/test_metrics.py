@@ -102,7 +102,8 @@ def test_a_models_name_stays_inside_its_label(node):
     name = 'a"} 1\nforged 1\n\\'
     node.status = head_status(model=ModelSummary(name=name, id=None, blocks=None))
     assert [series for series in node.scrape() if "forged" in series] == [
-        f"placerd_info{{cluster=default,model={name},node=porch,role=head,version=1.2.3}}"
+        f"placerd_info{{cluster=default,model={name},node=porch,role=head,version=1.2.3}}",
+        f"placerd_model_info{{file={name},model=default,objective=throughput,revision=cd34}}",
     ]
 
 
@@ -149,7 +150,7 @@ def test_readyz_names_what_stops_results_while_healthz_stays_well(node):
 
 
 def test_a_node_is_not_ready_while_its_model_loads_or_a_loop_is_stalled(node):
-    node.status = head_status(plan=None)
+    node.status = head_status(plan=None, ready=False)
     assert node.get("/readyz") == (503, "The model resnet18.onnx is still being loaded.\n")
     node.status, node.healthy = bare_status(), False
     assert node.get("/readyz") == (503, "a control loop has stalled\n")

@@ -90,6 +90,24 @@ def test_the_whole_model_is_no_fallback_if_it_does_not_fit_beside_the_planned_st
     asyncio.run(scenario())
 
 
+def test_two_models_do_not_both_count_on_the_same_free_memory(tmp_path, monkeypatch):
+    async def scenario():
+        first = make_engine(tmp_path, lambda _graph: Orders())
+        context, graph, profile = first._context, first.graph, profile_model(first.graph)
+        tuner = Tuner(context, graph, context.settings)
+        second = LoadedModel(graph, Preprocessing(), context, tuner=tuner)
+        for module in (loaded_model, router):
+            monkeypatch.setattr(module, "available_bytes", lambda: 1.5 * graph.memory_bytes(WHOLE))
+        orders = ModelOrders(settings=ModelSettings(path=""))
+        routers = [router.Router(context, model, profile, orders) for model in (first, second)]
+        for each in routers:
+            each.open_lanes()
+        assert routers[0].home_obstacle() is None
+        assert "does not fit" in routers[1].home_obstacle()
+
+    asyncio.run(scenario())
+
+
 def test_a_banned_stage_is_not_built_and_an_impossible_one_is_reported(tmp_path):
     async def scenario():
         made = make_engine(tmp_path, lambda graph: Orders(banned={graph.model_id: (OLD,)}))
@@ -114,6 +132,7 @@ def test_a_stage_that_may_have_killed_a_worker_is_built_while_no_frame_runs(tmp_
         assert made.is_ready(NEW) != is_suspect
         frame_ends.set()
         assert await ready_after_wanting(made, NEW) == {NEW}
+        await made._context.compute.drained()
 
     asyncio.run(scenario())
 
