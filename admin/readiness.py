@@ -36,13 +36,14 @@ def wait_until_ready(
     while True:
         status = read_status()
         age_s = clock() - first_seen_s.setdefault(status["worker_pid"], clock())
-        if len(first_seen_s.keys() - {None}) > MAX_WORKERS:
+        # A worker that dies at once is seldom seen in a status, but the daemon counts it.
+        if len(first_seen_s.keys() - {None}) > MAX_WORKERS or _problem(status, "worker_dying"):
             raise NotReadyError("its worker keeps dying")
         lack = _lack(status)
         if age_s >= STEADY_S:
             if lack is None:
                 return
-            if refusal := _model_refusal(status):
+            if refusal := _problem(status, "model"):
                 raise NotReadyError(refusal)
         if clock() > deadline_s:
             raise NotReadyError(f"after {MAX_WAIT_S:.0f} s {lack or 'its worker is still new'}")
@@ -57,5 +58,5 @@ def _lack(status: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _model_refusal(status: Mapping[str, Any]) -> str | None:
-    return next((p["message"] for p in status["problems"] if p["code"] == "model"), None)
+def _problem(status: Mapping[str, Any], code: str) -> str | None:
+    return next((p["message"] for p in status["problems"] if p["code"] == code), None)

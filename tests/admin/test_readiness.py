@@ -5,6 +5,7 @@ import pytest
 from placerd.admin.readiness import MAX_WAIT_S, STEADY_S, NotReadyError, wait_until_ready
 
 PLAN = {"routes": [{"stages": []}]}
+DYING = {"code": "worker_dying", "message": "The worker keeps dying."}
 
 
 def seconds_until_ready(fields_at):
@@ -42,6 +43,7 @@ def test_one_death_of_the_worker_starts_the_watch_again():
     ("fields_at", "cause"),
     [
         (lambda time_s: {"worker_pid": time_s // 3}, "keeps dying"),
+        (lambda _: {"worker_pid": None, "problems": [DYING]}, "keeps dying"),
         (lambda _: {"role": "peer", "worker_pid": None}, "no worker"),
         (lambda _: {"plan": {"routes": []}}, f"after {MAX_WAIT_S:.0f} s it has no plan"),
         (lambda _: {"plan": None, "problems": [{"code": "model", "message": "no Conv"}]}, "Conv"),
