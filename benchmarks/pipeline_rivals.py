@@ -19,8 +19,8 @@ TIMING_PASSES = 15
 
 
 class Rival(contextlib.AbstractContextManager):
-    def __init__(self, *arguments, python=sys.executable):
-        command = [python, "-P", __file__, *map(str, arguments)]
+    def __init__(self, *arguments, python=sys.executable, program=None):
+        command = [python, "-P", program.__file__ if program else __file__, *map(str, arguments)]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
         )
