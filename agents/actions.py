@@ -16,12 +16,12 @@ def firmware_throttles(observation: Observation) -> bool:
 
 
 def actions(observation: Observation, planner: Planner) -> tuple[Candidate, ...]:
-    """The shortlist, and while firmware holds a clock down, its favourite one level lower.
+    """The shortlist by score, and while firmware holds a clock down, its best one level lower.
 
     To the cost model all levels above the firmware's are alike, so it offers only one. But asking
     for less may be what ends the throttling.
     """
-    shortlist = planner.shortlist()
+    shortlist = tuple(sorted(planner.shortlist(), key=lambda candidate: -candidate.score))
     if not firmware_throttles(observation):
         return shortlist
     eased = with_lower_clocks(shortlist[0].plan, observation)
@@ -36,7 +36,7 @@ def with_lower_clocks(plan: Plan, observation: Observation) -> Plan:
         name: _one_level_lower(observation.nodes[name].board.spec, levels)
         for name, levels in plan.clocks.items()
     }
-    return apply_pin(Plan(plan.routes, clocks), observation)
+    return apply_pin(Plan(plan.routes, clocks, plan.low_floor), observation)
 
 
 def _one_level_lower(spec: BoardSpec, clocks: Clocks) -> Clocks:

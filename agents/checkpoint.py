@@ -1,7 +1,7 @@
 """Checkpoints: the weights, the normaliser and the optimiser in one safetensors file."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from placerd.agents.features import FEATURE_COUNT, FEATURES_VERSION
+from placerd.agents.features import FEATURE_COUNT, FEATURE_COUNTS, FEATURES_VERSION
 from placerd.agents.network import Normaliser, QNetwork, Weights, weight_shapes
 from placerd.core.errors import PlacerdError
 from placerd.core.problem import Problem
@@ -34,6 +34,8 @@ class Checkpoint:
     updates: int = 0
     steps: int = 0
     """Control periods that it has learned from."""
+    origin_crc32: int | None = None
+    """Names the weights as `placerd train` left them. Learning in service passes it on."""
 
     @classmethod
     def untrained(cls, rng: np.random.Generator) -> "Checkpoint":
@@ -45,12 +47,13 @@ class _Versions(msgspec.Struct):
     features_version: int
 
 
-class _CheckpointHeader(_Versions):
+class _CheckpointHeader(_Versions, omit_defaults=True):
     updates: int
     steps: int
     normaliser_count: int
     crc32: int
     """Of the arrays: safetensors itself would not notice a bit that an SD card flipped."""
+    origin_crc32: int | None = None
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
@@ -64,6 +67,7 @@ def encode(checkpoint: Checkpoint) -> bytes:
         steps=checkpoint.steps,
         normaliser_count=normaliser.count,
         crc32=_crc32(arrays),
+        origin_crc32=checkpoint.origin_crc32,
     )
     # One key, because several would be written in no fixed order and a seed should repeat.
     metadata = {"placerd": msgspec.json.encode(header).decode()}
@@ -77,11 +81,13 @@ def decode(content: bytes) -> Checkpoint:
     except (safetensors.SafetensorError, msgspec.MsgspecError, KeyError, TypeError) as error:
         raise CheckpointError("it is cut short, or not a placerd checkpoint") from error
     _check_arrays(arrays, header)
+    arrays = _with_later_features(arrays, FEATURE_COUNT - FEATURE_COUNTS[header.features_version])
     normaliser = Normaliser(
         header.normaliser_count, arrays.pop("normaliser.mean"), arrays.pop("normaliser.variance")
     )
     weights = {name: arrays.pop(name) for name in weight_shapes(FEATURE_COUNT)}
-    return Checkpoint(QNetwork(weights, normaliser), arrays, header.updates, header.steps)
+    network = QNetwork(weights, normaliser)
+    return Checkpoint(network, arrays, header.updates, header.steps, header.origin_crc32)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -107,6 +113,10 @@ def read_or_shipped(path: Path | None) -> tuple[Checkpoint, tuple[Problem, ...]]
         return read_checkpoint(SHIPPED_WEIGHTS), (problem,)
 
 
+def as_origin(checkpoint: Checkpoint) -> Checkpoint:
+    return replace(checkpoint, origin_crc32=_crc32(checkpoint.network.weights))
+
+
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     with replacing(path) as draft:
         draft.write_bytes(encode(checkpoint))
@@ -117,25 +127,41 @@ def _read_header(content: bytes) -> _CheckpointHeader:
     length = int.from_bytes(content[:8], "little")
     text = msgspec.json.decode(content[8 : 8 + length])["__metadata__"]["placerd"]
     found = msgspec.json.decode(text, type=_Versions)
-    if found != _Versions(FORMAT_VERSION, FEATURES_VERSION):
+    if found.format_version != FORMAT_VERSION or found.features_version not in FEATURE_COUNTS:
         raise CheckpointError(
             f"it has format {found.format_version} and features {found.features_version}, but this "
-            f"placerd reads format {FORMAT_VERSION} and features {FEATURES_VERSION}. Train it again"
+            f"placerd reads format {FORMAT_VERSION} and features up to {FEATURES_VERSION}. "
+            "Upgrade placerd, or train it again"
         )
     return msgspec.json.decode(text, type=_CheckpointHeader)
 
 
 def _check_arrays(arrays: Weights, header: _CheckpointHeader) -> None:
-    shapes = weight_shapes(FEATURE_COUNT)
+    feature_count = FEATURE_COUNTS[header.features_version]
+    shapes = weight_shapes(feature_count)
     if header.updates:
         shapes |= {f"{moment}.{name}": shapes[name] for moment in ADAM_MOMENTS for name in shapes}
-    shapes |= dict.fromkeys(("normaliser.mean", "normaliser.variance"), (FEATURE_COUNT,))
+    shapes |= dict.fromkeys(("normaliser.mean", "normaliser.variance"), (feature_count,))
     if {name: array.shape for name, array in arrays.items()} != shapes:
         raise CheckpointError("its arrays are not those of placerd's network")
     if _crc32(arrays) != header.crc32:
         raise CheckpointError("it is damaged: the checksum is wrong")
     if not all(array.dtype == np.float32 and np.isfinite(array).all() for array in arrays.values()):
         raise CheckpointError("it holds values that are not finite float32 numbers")
+
+
+def _with_later_features(arrays: Weights, count: int) -> Weights:
+    """Features that came after the checkpoint get weights of 0, so its scores stay the same."""
+    padded = {
+        name: np.pad(array, ((0, 0), (0, count)))
+        for name, array in arrays.items()
+        if name.endswith("first.weight")
+    }
+    padded["normaliser.mean"] = np.pad(arrays["normaliser.mean"], (0, count))
+    padded["normaliser.variance"] = np.pad(
+        arrays["normaliser.variance"], (0, count), constant_values=1
+    )
+    return arrays | padded
 
 
 def _crc32(arrays: Weights) -> int:

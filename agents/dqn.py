@@ -4,13 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from placerd.agents.checkpoint import SHIPPED_WEIGHTS, read_checkpoint, read_or_shipped
+from placerd.agents.checkpoint import SHIPPED_WEIGHTS, Checkpoint, read_checkpoint, read_or_shipped
 from placerd.agents.features import FeatureReader, Situation
 from placerd.agents.network import QNetwork
 from placerd.core.observation import Observation
 from placerd.core.plan import Plan
 from placerd.core.planner import Planner
 from placerd.core.problem import Problem
+from placerd.core.search.scoring import ENERGY_SWITCH_SCALE
 
 # The Q-values are about this uncertain. Without a margin, the agent would flap between near ties.
 DEPARTURE_MARGIN = 0.02
@@ -18,8 +19,12 @@ DEPARTURE_MARGIN = 0.02
 
 def best_action(network: QNetwork, situation: Situation) -> int:
     """The highest Q-value. A new plan other than the cost model's favourite must win clearly."""
-    margins = np.full(len(situation.candidates), DEPARTURE_MARGIN)
-    margins[[0, situation.in_force or 0]] = 0
+    for_energy = situation.observation.goal.objective == "energy"
+    margin = DEPARTURE_MARGIN * (ENERGY_SWITCH_SCALE if for_energy else 1.0)
+    margins = np.full(len(situation.candidates), margin)
+    margins[0] = 0
+    if situation.in_force is not None:
+        margins[situation.in_force] = -situation.settled_bonus
     return int(np.argmax(network.q_values(situation.rows) - margins))
 
 
@@ -42,3 +47,11 @@ class DqnPolicy:
     def decide(self, observation: Observation, planner: Planner) -> Plan:
         situation = self._reader.read(observation, planner)
         return situation.candidates[best_action(self._network, situation)].plan
+
+
+class UntrainedPolicy(DqnPolicy):
+    """The DQN before it has learned any correction to the cost model."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self._network = Checkpoint.untrained(np.random.default_rng(seed)).network

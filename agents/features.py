@@ -1,7 +1,8 @@
 """What the Q-network sees: a row of ratios for each candidate.
 
 No feature has a unit or belongs to one block or one node, so one set of weights serves any model,
-board and cluster. A change to any of them needs a new `FEATURES_VERSION` and new weights.
+board and cluster. New features are appended, under a new `FEATURES_VERSION`, so that older
+weights still find theirs in the same columns.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placerd.agents.actions import actions, firmware_throttles
+from placerd.agents.burst_features import LoadContext, Readiness, load_context, readiness_of
 from placerd.agents.history import History, RewardMeter, log_ratio
 from placerd.agents.network import Floats
 from placerd.core.board import BoardState
@@ -20,7 +22,7 @@ from placerd.core.plan import Plan
 from placerd.core.planner import Planner
 from placerd.core.prediction import Candidate, Prediction
 
-FEATURES_VERSION = 1
+FEATURES_VERSION = 2
 # Temperatures count in steps of this, and only within one step of the limit.
 TEMPERATURE_UNIT_C = 15.0
 
@@ -80,9 +82,12 @@ class Context(NamedTuple):
     baseline: float
 
 
-FEATURE_COUNT = sum(
-    len(part._fields) for part in (Merits, PlacementFeatures, Clocking, Clocking, Context)
-)
+_FIRST_PARTS = (Merits, PlacementFeatures, Clocking, Clocking, Context)
+FEATURE_COUNTS = {
+    version: sum(len(part._fields) for part in parts)
+    for version, parts in ((1, _FIRST_PARTS), (2, (*_FIRST_PARTS, Readiness, LoadContext)))
+}
+FEATURE_COUNT = FEATURE_COUNTS[FEATURES_VERSION]
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +105,8 @@ class Situation:
     """Of the period that has just ended, like `readiness`."""
     readiness: float
     """For throughput, the worth of the capacity that the clients left unused."""
+    settled_bonus: float = 0.0
+    """In Q-value, what a change has to gain because the plan in force has settled."""
 
     @property
     def reward_unit(self) -> float:
@@ -124,10 +131,17 @@ class FeatureReader:
         self._history.add(observation, running, regret)
 
         describe = _Describer(observation, self._history, candidates[0], baseline)
-        rows = np.array([describe(candidate) for candidate in candidates], np.float32)
+        load = load_context(observation, planner)
+        ready = readiness_of(candidates, observation, planner)
+        rows = np.array(
+            [(*describe(c), *r, *load) for c, r in zip(candidates, ready, strict=True)], np.float32
+        )
         incumbent = observation.pending or observation.plan
         in_force = plans.index(incumbent) if incumbent in plans else None
-        return Situation(observation, candidates, rows, in_force, baseline, reward, readiness)
+        bonus = planner.settled_bonus / reward_unit(baseline)
+        return Situation(
+            observation, candidates, rows, in_force, baseline, reward, readiness, bonus
+        )
 
     def _baseline(self, observation: Observation, candidates: tuple[Candidate, ...]) -> float:
         """Throttling by firmware may be the agent's own doing, so it does not lower the bar."""

@@ -78,6 +78,9 @@ class QNetwork:
         return cls(weights, Normaliser.empty(feature_count))
 
     def q_values(self, rows: Floats) -> Floats:
+        """Rows of an earlier version, which lack the later features, count those as 0."""
+        if missing := len(self.normaliser.mean) - rows.shape[1]:
+            rows = np.pad(rows, ((0, 0), (0, missing)))
         hidden = np.maximum(self._layer("first", self.normaliser(rows)), 0)
         hidden = np.maximum(self._layer("second", hidden), 0)
         value, opinion = OUTPUT_SCALE * self._layer("head", hidden).T

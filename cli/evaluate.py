@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from placerd.simulation.evaluation.scores import ScoredRun
 
 _PATH = click.Path(path_type=Path)
+MAX_LOAD_PEAK_RATIO = 100
 
 
 @click.command()
@@ -22,8 +23,8 @@ _PATH = click.Path(path_type=Path)
     "policies",
     multiple=True,
     metavar="NAME",
-    help="dqn, planner, foresight, local, fixed, deal, random, dvfs-only, split-only or "
-    "file.py:Class. May be repeated.  [default: every built-in one]",
+    help="dqn, planner, foresight, local, fixed, deal, random, static, untrained, dvfs-only, "
+    "split-only or file.py:Class. May be repeated.  [default: every built-in one]",
 )
 @click.option(
     "--objective",
@@ -40,6 +41,26 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option("--traces", type=_PATH, metavar="CSV", help="Links to replay: trace, time_s, mbps.")
 @click.option("--table", type=_PATH, metavar="CSV", help="Models to run, as ParetoPipe times them.")
+@click.option(
+    "--load",
+    type=_PATH,
+    metavar="CSV",
+    help="A load to replay: time_s, fps. `held-out` takes six built-in bursty ones.",
+)
+@click.option(
+    "--load-peak",
+    "load_peak_ratio",
+    type=float,
+    metavar="R",
+    help="Scale the load so that its 99th-percentile second is R times what a cool head does "
+    "alone.  [default: 1.5]",
+)
+@click.option(
+    "--reward",
+    metavar="FILE.py:FUNCTION",
+    help="Also score each period with this function of an observation.",
+)
+@click.option("--check", is_flag=True, help="Exit with 1 if the DQN misses one of its claims.")
 @click.option("--seeds", type=click.IntRange(1, 1000), default=3, show_default=True)
 @click.option(
     "--seconds",
@@ -66,6 +87,10 @@ def evaluate(
     checkpoint: Path | None,
     traces: Path | None,
     table: Path | None,
+    load: Path | None,
+    load_peak_ratio: float | None,
+    reward: str | None,
+    check: bool,
     seeds: int,
     seconds: int,
     jobs: int | None,
@@ -75,6 +100,7 @@ def evaluate(
     as_json: bool,
 ) -> None:
     """Compare policies on scenarios that training never saw."""
+    from placerd.agents.own_reward import load_reward
     from placerd.simulation.evaluation.evaluation import (
         LIVE_POLICIES,
         POLICIES,
@@ -86,6 +112,12 @@ def evaluate(
 
     if live and (traces or table or objectives):
         raise click.UsageError("--live takes the links, the model and the objective as they are")
+    if load_peak_ratio is not None and not (load and 0 < load_peak_ratio <= MAX_LOAD_PEAK_RATIO):
+        raise click.UsageError(
+            f"--load-peak goes with --load, and must be above 0 and at most {MAX_LOAD_PEAK_RATIO}"
+        )
+    if reward:
+        load_reward(reward)
     policies = policies or (LIVE_POLICIES if live else POLICIES)
     settings = EvaluationSettings(
         policies=policies,
@@ -95,7 +127,12 @@ def evaluate(
         checkpoints=find_checkpoints(checkpoint, policies) if checkpoint else (),
         traces=traces,
         table=table,
+        load=load,
+        load_peak_ratio=load_peak_ratio,
+        reward=reward,
     )
+    if check:
+        _require_claims(settings)
     # Before the work, so that a folder that cannot be made costs no time.
     output.mkdir(parents=True, exist_ok=True)
     trials = _run(settings, jobs, live, config_path)
@@ -106,6 +143,36 @@ def evaluate(
         _print_tables(report)
     write_report(output, report, trials)
     click.echo(f"The report is {output / 'report.md'}", err=True)
+    if check:
+        _fail_on_missed_claims(report)
+
+
+def _require_claims(settings: "EvaluationSettings") -> None:
+    """A check of nothing would always pass."""
+    from placerd.simulation.evaluation.claims import claims_for
+
+    claims = claims_for(under_load=bool(settings.load))
+    rivals = dict.fromkeys(c.rival for c in claims if c.objective in settings.objectives)
+    if not rivals:
+        raise click.UsageError("--check is for simulated runs, because only those are paired")
+    if "dqn" not in settings.policies or rivals.keys().isdisjoint(settings.policies):
+        raise click.UsageError(f"--check needs the policy dqn and one of {', '.join(rivals)}")
+    if len(settings.checkpoints) > 1:
+        raise click.UsageError("--check takes one checkpoint")
+
+
+def _fail_on_missed_claims(report: "EvaluationReport") -> None:
+    from placerd.core.errors import PlacerdError
+    from placerd.simulation.evaluation.report import measure_name
+
+    missed = [
+        f"\n  for {claim.objective}, {measure_name(claim)} is {claim.ratio} of {claim.rival}'s; "
+        f"it needs {claim.needs}"
+        for claim in report.claims
+        if claim.holds is False
+    ]
+    if missed:
+        raise PlacerdError(f"the DQN missed {len(missed)} of its claims:{''.join(missed)}")
 
 
 def _run(

@@ -35,6 +35,11 @@ from placerd.cli.parts.options import config_option, json_option, needs_extra, p
     metavar="FILE",
     help="Start from this checkpoint.",
 )
+@click.option(
+    "--reward",
+    metavar="FILE.py:FUNCTION",
+    help="Learn from this function of an observation, in place of the objective's reward.",
+)
 @click.option("--live", is_flag=True, help="Learn this board's clocks while COMMAND runs.")
 @click.option("--runs", type=click.IntRange(min=1), help="With --live: how often.  [default: 1]")
 @click.option(
@@ -53,6 +58,7 @@ def train(
     assignments: tuple[str, ...],
     resume: bool,
     checkpoint: Path | None,
+    reward: str | None,
     live: bool,
     runs: int | None,
     period_s: float | None,
@@ -64,6 +70,7 @@ def train(
 
     With no options it rebuilds the shipped weights, as checkpoints/dqn.safetensors.
     """
+    from placerd.agents.own_reward import load_reward
     from placerd.agents.training.runs import plan_runs
     from placerd.cli.parts.training import InSimulator, OnBoard, carry_out
     from placerd.core.errors import PlacerdError
@@ -82,7 +89,8 @@ def train(
     except PlacerdError as error:
         raise click.UsageError(str(error)) from error
 
-    place = OnBoard(config_path, period_s, command, runs or 1) if live else InSimulator()
+    own = load_reward(reward) if reward else None
+    place = OnBoard(config_path, period_s, command, runs or 1, own) if live else InSimulator(own)
     with needs_extra("torch"):
         results = [carry_out(run, policy, place, checkpoint, resume=resume) for run in planned]
     if as_json:

@@ -1,6 +1,7 @@
 """What counts as doing well. Everything here is computed from what a daemon can measure."""
 
 import math
+from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -13,6 +14,10 @@ from placerd.core.profile import ModelProfile
 BLOCKED_ABOVE_RATIO = 0.05
 # A rate this close to its target has met it.
 RATE_TOLERANCE = 0.02
+
+
+RewardFunction = Callable[[Observation], float]
+"""How well the window that ended with the observation went. More is better."""
 
 
 class RewardWeights(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -116,7 +121,7 @@ def reward_terms(observation: Observation, weights: RewardWeights = DEFAULT_WEIG
     if goal.objective == "throughput":
         objective = speedup
     elif goal.objective == "latency":
-        objective = -math.log((traffic.latency_ms or unit_ms) / unit_ms)
+        objective = -math.log((traffic.arrival_latency_ms or unit_ms) / unit_ms)
     else:
         objective = -sum(board.reading.power_w for board in boards) / idle_power_w(observation)
     degrees_over = sum(

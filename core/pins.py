@@ -24,6 +24,7 @@ def apply_pin(plan: Plan, observation: Observation) -> Plan:
     return Plan(
         _pinned_routes(plan.routes, observation),
         {name: levels for name, levels in clocks.items() if levels or name in plan.clocks},
+        plan.low_floor,
     )
 
 

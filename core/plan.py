@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from placerd.core.board import Clocks
+from placerd.core.board import ClockRequest, Clocks
 
 MAX_NODES = 8
 MAX_ROUTES = 16
+# Clocks keep their raised floor through a gap between frames of up to this long.
+WORKING_FOR_S = 3.0
 
 Split = Annotated[int, Meta(ge=0, le=1_000_000)]
 Span = tuple[Split, Split]
@@ -69,6 +71,8 @@ class Plan(Struct, frozen=True):
 
     routes: Annotated[tuple[Route, ...], Meta(max_length=MAX_ROUTES)]
     clocks: dict[str, Clocks] = {}
+    low_floor: bool = False
+    """The levels are only ceilings, under which the kernel's governor follows the load."""
 
     @property
     def nodes(self) -> frozenset[str]:
@@ -78,6 +82,13 @@ class Plan(Struct, frozen=True):
     def spans_on(self, node: str) -> tuple[Span, ...]:
         stages = (stage for route in self.routes for stage in route.stages)
         return tuple(sorted({stage.span for stage in stages if stage.node == node}))
+
+    def clock_request(self, node: str, since_work_s: float) -> ClockRequest | None:
+        """None leaves the node as found. `since_work_s` is the age of the head's latest frame."""
+        if node not in self.clocks:
+            return None
+        busy = not self.low_floor and since_work_s < WORKING_FOR_S and node in self.nodes
+        return ClockRequest(clocks=self.clocks[node], busy=busy)
 
     def split(self, head: str) -> int | None:
         """The split of the route with the largest share."""

@@ -7,13 +7,15 @@ from msgspec.structs import replace
 
 from placerd.core.cost.calibration import Calibration, LinkEstimate
 from placerd.core.cost.cost import CostModel
-from placerd.core.cost.demand import DemandTracker
+from placerd.core.cost.demand import Demand, DemandTracker
+from placerd.core.cost.load_shape import LoadShape
 from placerd.core.cost.routes import RouteSet, Stages, short_routes, worthwhile_cuts
 from placerd.core.observation import Link, Observation
 from placerd.core.plan import Plan, Route
 from placerd.core.prediction import Candidate, Prediction
 from placerd.core.search.decision import Decision
 from placerd.core.search.search import RouteSearch
+from placerd.core.search.settling import Settling
 from placerd.core.tuning import DEFAULT_TUNING, Tuning
 from placerd.core.validation import check_shape, fitting_route
 
@@ -41,6 +43,7 @@ class Planner:
         self._short: tuple[object, RouteSet, list[int]] | None = None
         self._chains: list[Stages] = []
         self._switched_s = -math.inf
+        self._settling = Settling()
         self._turn = 0
         self.foresee()
 
@@ -73,6 +76,20 @@ class Planner:
             self._chains = [stages for stages in dict.fromkeys(routes) if len(stages) > 1]
         return self._shortlist
 
+    @property
+    def demand(self) -> Demand:
+        """What clients are taken to want now."""
+        return self._demand.demand(self._seen()[0].goal)
+
+    @property
+    def load_shape(self) -> LoadShape:
+        return self._demand.shape
+
+    @property
+    def settled_bonus(self) -> float:
+        """While nothing changes, the plan in force ranks as if its score were this much higher."""
+        return self._decide().settled_bonus
+
     def predict(self, plan: Plan) -> Prediction:
         return self.assess(plan).prediction
 
@@ -103,6 +120,10 @@ class Planner:
             switch_cost = self._switch_cost(model)
             self._decision = Decision(model, search, self.tuning, switch_cost=switch_cost)
             search.add_chains(self._decision.proposer.conditions, CHAIN_ROUNDS, self._turn)
+            incumbent = observation.pending or observation.plan
+            expected = self._decision.assess(incumbent, "current").prediction
+            if self._settling.holds(model, incumbent, expected):
+                self._decision.settle(expected)
         return self._decision
 
     def _switch_cost(self, model: CostModel) -> float:
@@ -117,7 +138,7 @@ class Planner:
         observation, calibration = self._seen()
         demand = self._demand.demand(observation.goal)
         if self._foreseen_fps:
-            demand = replace(demand, offered_fps=self._foreseen_fps)
+            demand = replace(demand, offered_fps=self._foreseen_fps, peak_fps=self._foreseen_fps)
             if observation.goal.objective != "throughput" and observation.goal.target_fps is None:
                 demand = replace(demand, required_fps=self._foreseen_fps)
         foreseen = {(k.sender, k.receiver): LinkEstimate(k) for k in self._foreseen_links}

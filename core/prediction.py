@@ -35,3 +35,5 @@ class Candidate(Struct, frozen=True, kw_only=True):
     """Expected for the next period, before the cost of switching."""
     reward_sustained: float = 0.0
     """Expected once the temperatures have settled, before the cost of switching."""
+    burst_fps: float = 0.0
+    """What the routes carry when frames spill past their shares. At least `capacity_fps`."""

@@ -15,6 +15,7 @@ from placerd.agents.training.trainee import Trainee
 from placerd.controllers.board import Board
 from placerd.core.board import ClockRequest
 from placerd.core.errors import PlacerdError
+from placerd.core.objectives import RewardFunction
 from placerd.core.observation import Goal
 from placerd.core.planner import Planner
 from placerd.daemon.config.config import Config
@@ -24,13 +25,18 @@ from placerd.support.periodic import Periodic
 
 
 def train_live(
-    trainee: Trainee, config: Config, command: Sequence[str], *, runs: int
+    trainee: Trainee,
+    config: Config,
+    command: Sequence[str],
+    *,
+    runs: int,
+    own_reward: RewardFunction | None = None,
 ) -> Iterator[EpisodeRecord]:
     """Each run is an episode. Learning happens between runs, so that it does not disturb them."""
     steps = 0
     with _guarded_board(config) as guard:
         for number in range(runs):
-            run = _BenchmarkRun(trainee, guard, config, done=number / runs)
+            run = _BenchmarkRun(trainee, guard, config, own_reward, done=number / runs)
             duration_s, energy_j = run.measure(command)
             steps += run.tally.steps
             loss = trainee.finish_episode(number / runs)
@@ -61,7 +67,15 @@ def _guarded_board(config: Config) -> Iterator[GuardLoop]:
 
 
 class _BenchmarkRun:
-    def __init__(self, trainee: Trainee, guard: GuardLoop, config: Config, *, done: float) -> None:
+    def __init__(
+        self,
+        trainee: Trainee,
+        guard: GuardLoop,
+        config: Config,
+        own_reward: RewardFunction | None,
+        *,
+        done: float,
+    ) -> None:
         self.tally = EpisodeTally()
         self._trainee = trainee
         self._guard = guard
@@ -69,7 +83,7 @@ class _BenchmarkRun:
         self._done = done
         self._load = LiveLoad(Goal(objective=config.control.objective))
         self._planner = Planner()
-        self._meter = RewardMeter()
+        self._reward = own_reward or RewardMeter().read
         self._plan = AS_FOUND
         self._decided_s = time.monotonic()
         self._failure: PlacerdError | None = None
@@ -98,7 +112,7 @@ class _BenchmarkRun:
     def _decide(self, now_s: float) -> None:
         window_s, self._decided_s = now_s - self._decided_s, now_s
         observation = self._load.observe(self._guard.state, self._plan, now_s, window_s)
-        reward = self._meter.read(observation)
+        reward = self._reward(observation)
         self._planner.observe(observation)
         self._plan = self._trainee.act(observation, self._planner, reward, self._done)
         self.tally.add(self._plan, self._planner, reward)

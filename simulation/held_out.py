@@ -21,12 +21,15 @@ from placerd.simulation.boards import (
     SERVER_COOLING,
     BoardKind,
 )
+from placerd.simulation.loads import with_peak
 from placerd.simulation.models import Workload, measured_workload
 from placerd.simulation.traces import LINK_KINDS, Trace
 from placerd.simulation.world import SATURATING, FanFailure, NodeSetup, Scenario
 
 DURATION_S = 180.0
 LEARNING_S = 1800.0
+# More than the head can do alone, and less than two such boards can.
+LOAD_PEAK_RATIO = 1.5
 
 _ROUND_TRIP_MS = {"gigabit": 0.4, "campus": 4, "office": 6, "cafe": 10, "bus": 40, "tram": 40}
 
@@ -139,8 +142,13 @@ def evaluation_scenarios(
     *,
     traces: Sequence[Trace] = (),
     workloads: Sequence[Workload] = (),
+    loads: Sequence[Trace] = (),
+    load_peak_ratio: float = LOAD_PEAK_RATIO,
 ) -> tuple[Scenario, ...]:
-    """One for each case. A user's traces and workloads take the place of the built-in ones."""
+    """One for each case. Traces, workloads and loads take the place of the built-in ones.
+
+    A load is scaled so that its peak is `load_peak_ratio` times what a cool head does alone.
+    """
     scenarios = []
     for index, case in enumerate(CASES):
         rng = np.random.default_rng((seed, index))
@@ -149,10 +157,11 @@ def evaluation_scenarios(
             workload = workloads[(seed * len(CASES) + index) % len(workloads)]
         peers = (_linked(peer, link, rng, traces) for peer, link in case.peers)
         load = case.latency_load if objective == "latency" else case.energy_load
-        camera_fps = load * 1000 / workload.alone_ms(case.head.kind)
+        head_fps = workload.capacity_fps(case.head.kind)
+        camera_fps = load * head_fps
         goal = Goal(
             objective=objective,
-            target_fps=camera_fps if objective == "energy" else None,
+            target_fps=camera_fps if objective == "energy" and not loads else None,
             transfer_precision=case.precision,
             keep_input_local=case.keep_input_local,
         )
@@ -165,8 +174,17 @@ def evaluation_scenarios(
             temperature_limit_c=case.limit_c,
             duration_s=DURATION_S,
         )
+        if loads:
+            replayed = with_peak(loads[(seed + index) % len(loads)], load_peak_ratio * head_fps)
+            offered = _entered_at_random(replayed, rng) if seed else replayed
+            scenario = replace(scenario, offered_fps=offered, latency_from_arrival=True)
         scenarios.append(scenario)
     return tuple(scenarios)
+
+
+def _entered_at_random(load: Trace, rng: np.random.Generator) -> Trace:
+    """At a sample with frames, so that no run is empty."""
+    return load.from_sample(int(rng.choice(np.flatnonzero(load.values))))
 
 
 def _linked(

@@ -109,7 +109,7 @@ def _erratic(rng: np.random.Generator) -> Trace:
     level = [rng.normal()]
     for push in rng.normal(0, math.sqrt(1 - kept**2), DRAWN_LENGTH_S - 1):
         level.append(kept * level[-1] + push)
-    above = np.maximum(level - np.quantile(level, silent_ratio), 0)
+    above = np.maximum(np.array(level) - np.quantile(level, silent_ratio), 0)
     jitter = rng.lognormal(0, rng.uniform(0.1, 0.7), DRAWN_LENGTH_S)
     return Trace.evenly(above ** rng.uniform(0.3, 1.2) * jitter)
 

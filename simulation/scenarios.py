@@ -15,10 +15,13 @@ from placerd.simulation.boards import (
     PI4,
     PI4_BOOSTED,
     PI5,
+    PI5_FAN,
+    PI5_HEAT_SINK,
     SERVER_COOLING,
     BoardKind,
     Cooling,
 )
+from placerd.simulation.loads import draw_load
 from placerd.simulation.models import Workload, generate_workload, log_uniform, measured_workload
 from placerd.simulation.traces import LINK_KINDS, Trace
 from placerd.simulation.world import NOTHING, SATURATING, FanFailure, NodeSetup, Scenario
@@ -61,13 +64,18 @@ def training_scenario(
     head = _node(rng, "head", _pick(rng, (PI3, PI4, PI4, PI4_BOOSTED, PI5, PI5)), limit_c)
     peers = [_peer(rng, f"peer{index}", head.kind, limit_c) for index in range(1, node_count)]
 
-    goal, offered_fps = _demand(rng, objective, workload.alone_ms(head.kind), node_count)
+    nodes = (head, *peers)
+    if rng.random() < 0.2:
+        nodes = tuple(_shared(rng, node, node is head) for node in nodes)
+
+    goal, offered_fps = _demand(rng, objective, workload, head.kind, node_count)
     return Scenario(
         name="training",
         goal=goal,
         workload=workload,
-        nodes=(head, *peers),
+        nodes=nodes,
         offered_fps=offered_fps,
+        source_count=_pick(rng, (1, 1, 1, 2, 4)),
         temperature_limit_c=limit_c,
         overlap_ratio=rng.uniform(0.7, 1.0),
         period_s=_pick(rng, (0.5, 1.0, 1.0, 1.0)),
@@ -94,7 +102,19 @@ def _spells(rng: np.random.Generator, usual: float, low: float, high: float) -> 
     return Trace((0.0, *ends_s[:-1]), tuple(values), ends_s[-1])
 
 
-def _cooling(rng: np.random.Generator) -> Cooling:
+def _shared(rng: np.random.Generator, node: NodeSetup, is_head: bool) -> NodeSetup:
+    """Other models take a part of the board, always or now and then, and hold its clock up."""
+    if rng.random() < (0.6 if is_head else 0.1):
+        return node
+    share = _spells(rng, _pick(rng, (1.0, rng.uniform(0.3, 0.95))), 0.3 if is_head else 0.05, 0.9)
+    clock_ratio = _pick(rng, (1.0, rng.uniform(0.4, 1.0)))
+    asked = tuple(clock_ratio if value < 1 else 0.0 for value in share.values)
+    return replace(node, share=share, others_clock_ratio=replace(share, values=asked))
+
+
+def _cooling(rng: np.random.Generator, kind: BoardKind) -> Cooling:
+    if kind is PI5 and rng.random() < 0.5:
+        return _pick(rng, (PI5_HEAT_SINK, PI5_FAN))
     if rng.random() < 0.25:
         # Small and light: it reaches its temperature in seconds.
         return Cooling(45.0, rng.uniform(0, 6), 2.0, rng.uniform(15, 45), log_uniform(rng, 5, 30))
@@ -103,7 +123,7 @@ def _cooling(rng: np.random.Generator) -> Cooling:
 
 
 def _node(rng: np.random.Generator, name: str, kind: BoardKind, limit_c: float) -> NodeSetup:
-    cooling = _cooling(rng)
+    cooling = _cooling(rng, kind)
     # Half the boards stand where full load would take them near the limit or past it.
     headroom_ratio = rng.uniform(0.55, 1.1) if rng.random() < 0.5 else rng.uniform(1.1, 2.5)
     headroom_c = headroom_ratio * cooling.rise_c
@@ -111,6 +131,8 @@ def _node(rng: np.random.Generator, name: str, kind: BoardKind, limit_c: float) 
     changes = rng.random() < 0.3
     ambient = _spells(rng, ambient_c, ambient_c - 8, ambient_c + 8)
     without_fan = replace(cooling, case_rise_c=cooling.case_rise_c + rng.uniform(10, 30))
+    if cooling is PI5_FAN:
+        without_fan = PI5_HEAT_SINK
     stops_s = rng.uniform(0, DURATION_S * 0.7)
     failure = FanFailure(without_fan, stops_s, stops_s + rng.uniform(20, DURATION_S))
     return NodeSetup(
@@ -146,23 +168,31 @@ def _link(rng: np.random.Generator) -> Trace:
 
 
 def _demand(
-    rng: np.random.Generator, objective: Objective, alone_ms: float, node_count: int
+    rng: np.random.Generator,
+    objective: Objective,
+    workload: Workload,
+    head: BoardKind,
+    node_count: int,
 ) -> tuple[Goal, Trace]:
-    """`alone_ms` is the head's time for a frame by itself, which sets the scale."""
+    """What the head can do by itself sets the scale."""
     goal = Goal(
         objective=objective,
         transfer_precision=_pick(rng, _PRECISIONS),
         keep_input_local=rng.random() < 0.15,
     )
-    if rng.random() < (0.75 if objective == "throughput" else 0.1):
-        offered = SATURATING
-        rate_fps = rng.uniform(0.3, 1.5) * 1000 / alone_ms
+    head_fps, helpers = workload.capacity_fps(head), min(node_count, 4) - 1
+    if rng.random() < (0.5 if objective == "throughput" else 0.04):
+        offered, rate_fps = SATURATING, rng.uniform(0.3, 1.5) * head_fps
+        target_chance = 1.0
+    elif rng.random() < 0.72:
+        rate_fps = rng.uniform(0.4, 1.5 + 0.7 * helpers) * head_fps
+        offered, target_chance = draw_load(rng).scaled(rate_fps), 0.06
     else:
-        rate_fps = rng.uniform(0.1, 0.6 + 0.45 * min(node_count, 4)) * 1000 / alone_ms
+        rate_fps = rng.uniform(0.1, 1.05 + 0.45 * helpers) * head_fps
         steady, changing = Trace.constant(rate_fps), _spells(rng, rate_fps, 0, 1.3 * rate_fps)
-        offered = _pick(rng, (steady, steady, steady, changing, _spells(rng, rate_fps, 0, 0)))
-    if objective != "throughput" and (offered is SATURATING or rng.random() < 0.4):
+        offered, target_chance = _pick(rng, (steady, steady, steady, changing)), 0.4
+    if objective != "throughput" and rng.random() < target_chance:
         goal = replace(goal, target_fps=rate_fps)
-    if offered is not SATURATING and objective != "latency" and rng.random() < 0.25:
-        goal = replace(goal, max_latency_ms=alone_ms * rng.uniform(1.3, 4))
+    if offered is not SATURATING and objective != "latency" and rng.random() < 0.12:
+        goal = replace(goal, max_latency_ms=workload.alone_ms(head) * rng.uniform(1.3, 4))
     return goal, offered

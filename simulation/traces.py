@@ -48,9 +48,10 @@ class Trace(Struct, frozen=True):
         return Trace(self.starts_s, tuple(factor * value for value in self.values), self.length_s)
 
     def mean(self, start_s: float, duration_s: float) -> float:
-        return (
-            sum(held_s * value for held_s, value in self.pieces(start_s, duration_s)) / duration_s
-        )
+        if len(self.values) == 1 or duration_s <= 1e-9:
+            return self.at(start_s)
+        pieces = self.pieces(start_s, duration_s)
+        return sum(held_s * value for held_s, value in pieces) / duration_s
 
     def pieces(self, start_s: float, duration_s: float) -> Iterator[tuple[float, float]]:
         """For how long each value holds within that time, and the value."""

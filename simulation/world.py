@@ -10,6 +10,7 @@ from placerd.simulation.models import Workload
 from placerd.simulation.traces import Trace
 
 NOTHING = Trace.constant(0.0)
+EVERYTHING = Trace.constant(1.0)
 SATURATING = Trace.constant(math.inf)
 
 
@@ -39,6 +40,10 @@ class NodeSetup(Struct, frozen=True, kw_only=True):
     """To the head. Two peers talk at the slower of their two rates."""
     round_trip_ms: float = 0.0
     max_power_w: float | None = None
+    share: Trace = EVERYTHING
+    """The part of the board's time that other models leave to this one."""
+    others_clock_ratio: Trace = NOTHING
+    """The clock that those models ask for, as a share of the top one."""
 
 
 class Scenario(Struct, frozen=True, kw_only=True):
@@ -57,6 +62,10 @@ class Scenario(Struct, frozen=True, kw_only=True):
     period_s: float = 1.0
     duration_s: float = 240.0
     """A cluster can be stepped for longer: its traces repeat."""
+    source_count: int = 1
+    """The cameras that `offered_fps` comes from. Each can keep two frames waiting."""
+    latency_from_arrival: bool = False
+    """Whether the mean latency counts the wait at the head, as the 95th percentile always does."""
 
     @property
     def steps(self) -> int:

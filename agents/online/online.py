@@ -29,11 +29,16 @@ class OnlinePolicy:
     """The `champion` decides, except during the challenger's turns in a trial.
 
     A challenger is the learner's latest proposal, or a deposed champion that gets one rematch, so
-    that a lucky win is rolled back. Without a learner, the champion just decides.
+    that a lucky win is rolled back. The first may be given, as newly shipped weights are. Without
+    either a learner or a challenger, the champion just decides.
     """
 
     def __init__(
-        self, start: Checkpoint, learner: Learner | None, rng: np.random.Generator
+        self,
+        start: Checkpoint,
+        learner: Learner | None,
+        rng: np.random.Generator,
+        challenger: Checkpoint | None = None,
     ) -> None:
         self.champion = start
         self.loss: float | None = None
@@ -44,7 +49,7 @@ class OnlinePolicy:
         self._unsent: deque[PackedTransition] = deque(maxlen=MAX_WAIT_STEPS)
         self._wait_steps = float(MIN_WAIT_STEPS)
         self._learning = False
-        self._challenger: Checkpoint | None = None
+        self._challenger = challenger
         self._rematch = False
         self._trial = Trial()
 
@@ -55,10 +60,10 @@ class OnlinePolicy:
 
     def decide(self, observation: Observation, planner: Planner) -> Plan:
         situation = self._reader.read(observation, planner)
-        if self._learner is None:
+        if self._learner is None and self._challenger is None:
             return situation.candidates[best_action(self.champion.network, situation)].plan
         self._take_in(situation)
-        if self._challenger is None:
+        if self._learner and self._challenger is None:
             self._consult(self._learner)
         self._choice = Choice(situation, self._choose(situation))
         return self._choice.candidate.plan

@@ -1,8 +1,12 @@
 """Turns decisions and their outcomes into transitions, and keeps out those that would mislead."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from placerd.agents.features import Situation
+from placerd.agents.network import Floats
 from placerd.agents.training.replay import Transition
 from placerd.core.objectives import blocked_ratio
 from placerd.core.observation import Observation
@@ -40,6 +44,13 @@ def transition(choice: Choice, following: Situation) -> Transition | None:
     relative = (shaped - following.baseline) / following.reward_unit
     bounded = min(max(relative, -MAX_REWARD), MAX_REWARD)
     return Transition(choice.situation.rows, choice.action, bounded, following.rows)
+
+
+def gains_of(worths: Sequence[float], situation: Situation) -> Floats:
+    """What candidates that were all tried gained over the first, in the units of a transition."""
+    gains = (np.array(worths) - worths[0]) / situation.reward_unit
+    bounded: Floats = np.clip(gains, -MAX_REWARD, MAX_REWARD).astype(np.float32)
+    return bounded
 
 
 def _is_outcome_of(choice: Choice, after: Observation) -> bool:

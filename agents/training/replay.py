@@ -25,6 +25,42 @@ class Batch(NamedTuple):
     """False where `next_rows` is only padding."""
 
 
+class Comparisons(NamedTuple):
+    """Decisions in which every candidate was tried, from the same state and with the same luck."""
+
+    rows: Floats
+    gains: Floats
+    """Each candidate's reward, less that of the cost model's favourite."""
+    tried: NDArray[np.bool_]
+
+
+class ComparisonReplay:
+    """A ring like `Replay`. Only a simulator can fill it."""
+
+    def __init__(self, capacity: int, *, most_candidates: int, feature_count: int) -> None:
+        self._capacity = capacity
+        self._added = 0
+        self._ring = Comparisons(
+            rows=np.zeros((capacity, most_candidates, feature_count), np.float32),
+            gains=np.zeros((capacity, most_candidates), np.float32),
+            tried=np.zeros((capacity, most_candidates), np.bool_),
+        )
+
+    def __len__(self) -> int:
+        return min(self._added, self._capacity)
+
+    def add(self, rows: Floats, gains: Floats) -> None:
+        slot, count = self._added % self._capacity, len(rows)
+        self._ring.rows[slot, :count] = rows
+        self._ring.gains[slot, :count] = gains
+        self._ring.tried[slot] = np.arange(self._ring.tried.shape[1]) < count
+        self._added += 1
+
+    def sample(self, size: int, rng: np.random.Generator) -> Comparisons:
+        slots = rng.integers(len(self), size=size)
+        return Comparisons._make(column[slots] for column in self._ring)
+
+
 class Replay:
     """A ring of the latest transitions. Shortlists differ in length, so they are padded."""
 

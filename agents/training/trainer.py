@@ -8,9 +8,9 @@ import numpy as np
 from placerd.agents.actions import MAX_ACTIONS
 from placerd.agents.checkpoint import Checkpoint, decode, encode
 from placerd.agents.features import FEATURE_COUNT
-from placerd.agents.network import QNetwork
+from placerd.agents.network import Floats, QNetwork
 from placerd.agents.training.lessons import Lesson, ProposedWeights
-from placerd.agents.training.replay import Replay, Transition
+from placerd.agents.training.replay import ComparisonReplay, Replay, Transition
 from placerd.agents.training.settings import UpdateSettings
 from placerd.agents.training.update import DoubleDqn
 
@@ -28,6 +28,9 @@ class DqnTrainer:
         self._replay = Replay(
             settings.replay_size, most_candidates=MAX_ACTIONS, feature_count=FEATURE_COUNT
         )
+        self._comparisons = ComparisonReplay(
+            settings.replay_size, most_candidates=MAX_ACTIONS, feature_count=FEATURE_COUNT
+        )
         self.start_from(start)
 
     def start_from(self, start: Checkpoint) -> None:
@@ -40,13 +43,19 @@ class DqnTrainer:
         self._dqn.normalise_for(transition.rows)
         self._steps += 1
 
+    def remember_comparison(self, rows: Floats, gains: Floats) -> None:
+        self._comparisons.add(rows, gains)
+
     def study(self, updates: int, *, pace: float = 1.0) -> float | None:
         """Returns the mean loss, or None if there was nothing to do."""
         if not (updates and self._replay):
             return None
-        size = self._settings.batch_size
-        batches = (self._replay.sample(size, self._rng) for _ in range(updates))
-        return statistics.fmean(self._dqn.update(batch, pace=pace) for batch in batches)
+        return statistics.fmean(self._update(pace) for _ in range(updates))
+
+    def _update(self, pace: float) -> float:
+        size, rng = self._settings.batch_size, self._rng
+        comparisons = self._comparisons.sample(size, rng) if self._comparisons else None
+        return self._dqn.update(self._replay.sample(size, rng), comparisons, pace=pace)
 
     def network(self) -> QNetwork:
         return self._dqn.network()

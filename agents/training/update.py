@@ -1,4 +1,8 @@
-"""The learning rule: double DQN with a target network, over masked candidates, in PyTorch."""
+"""The learning rule: double DQN with a target network, over masked candidates, in PyTorch.
+
+A simulator can also try the candidates that were not chosen. Those comparisons teach the
+differences between Q-values with far less noise than a chosen candidate's reward alone.
+"""
 
 import copy
 from dataclasses import replace
@@ -16,11 +20,13 @@ from placerd.agents.network import (
     QNetwork,
     Weights,
 )
-from placerd.agents.training.replay import Batch
+from placerd.agents.training.replay import Batch, Comparisons
 from placerd.agents.training.settings import UpdateSettings
 
 # The network is so small that a second thread costs more than it saves, and spoils repeatability.
 torch.set_num_threads(1)
+# In a comparison, candidates whose Q-values are about this close to the highest share the choice.
+SOFTNESS = 0.02
 
 
 class QModule(nn.Module):
@@ -51,7 +57,9 @@ class DoubleDqn:
         self._updates = start.updates
         self._online = QModule(start.network.weights)
         self._target = copy.deepcopy(self._online).requires_grad_(False)
-        self._adam = torch.optim.Adam(self._online.parameters(), fused=True)
+        self._adam = torch.optim.AdamW(
+            self._online.parameters(), weight_decay=settings.weight_decay, fused=True
+        )
         if start.updates:
             for name, parameter in self._online.named_parameters():
                 self._adam.state[parameter] = {
@@ -60,7 +68,9 @@ class DoubleDqn:
                     "exp_avg_sq": torch.tensor(start.optimiser[f"exp_avg_sq.{name}"]),
                 }
 
-    def update(self, batch: Batch, *, pace: float = 1.0) -> float:
+    def update(
+        self, batch: Batch, comparisons: Comparisons | None = None, *, pace: float = 1.0
+    ) -> float:
         """Take one step at `pace` times the learning rate, and return the loss."""
         settings = self._settings
 
@@ -78,6 +88,8 @@ class DoubleDqn:
         q_values, corrections = self._online(*self._tensors(batch.pairs))
         error = nn.functional.huber_loss(q_values[:, 1], wanted)
         loss = error + settings.trust_in_cost_model * corrections[:, 1].abs().mean()
+        if comparisons is not None:
+            loss = loss + self._regret(comparisons)
 
         self._adam.param_groups[0]["lr"] = pace * settings.learning_rate
         self._adam.zero_grad()
@@ -92,6 +104,20 @@ class DoubleDqn:
             ):
                 slow.lerp_(fast, settings.target_rate)
         return float(loss.item())
+
+    def _regret(self, comparisons: Comparisons) -> Tensor:
+        """What a soft choice by Q-value gives up against the best candidate, as in soft Q-learning.
+
+        It is least when Q-values differ by the mean gains. Unlike a squared error, it spends no
+        effort on how poor a poor candidate is, and so stays within the bound on the correction.
+        """
+        q_values, _ = self._online(*self._tensors(comparisons.rows))
+        untried = ~torch.from_numpy(comparisons.tried)
+        gains = torch.from_numpy(comparisons.gains).masked_fill(untried, 0)
+        log_chances = (q_values / SOFTNESS).masked_fill(untried, -1e4).log_softmax(dim=1)
+        losses = gains.amax(dim=1, keepdim=True) - gains + SOFTNESS * log_chances
+        regret: Tensor = (log_chances.exp() * losses).sum(dim=1).mean()
+        return regret
 
     def normalise_for(self, rows: Floats) -> None:
         self._normaliser = self._normaliser.including(rows)

@@ -16,6 +16,7 @@ from placerd.agents.training.runs import TrainingRun
 from placerd.agents.training.settings import TrainingSettings
 from placerd.agents.training.trainee import Trainee, make_trainee
 from placerd.core.errors import PlacerdError
+from placerd.core.objectives import RewardFunction
 from placerd.daemon.config.file import load_config
 from placerd.daemon.live_training import train_live
 from placerd.simulation.training import train
@@ -27,19 +28,29 @@ EPISODES_PER_LINE = 50
 class InSimulator:
     live = False
 
+    def __init__(self, own_reward: RewardFunction | None = None) -> None:
+        self.own_reward = own_reward
+
     def episode_count(self, run: TrainingRun) -> int:
         return -(-run.settings.steps // run.settings.episode_steps)
 
     def episodes(self, trainee: Trainee, run: TrainingRun) -> Iterator[EpisodeRecord]:
-        return train(trainee, run.settings, earlier_episodes=run.logged_episodes())
+        earlier = run.logged_episodes()
+        return train(trainee, run.settings, earlier_episodes=earlier, own_reward=self.own_reward)
 
 
 class OnBoard:
     live = True
 
     def __init__(
-        self, config_path: Path | None, period_s: float | None, command: Sequence[str], runs: int
+        self,
+        config_path: Path | None,
+        period_s: float | None,
+        command: Sequence[str],
+        runs: int,
+        own_reward: RewardFunction | None = None,
     ) -> None:
+        self.own_reward = own_reward
         config = load_config(config_path)
         control = replace(config.control, period_s=period_s or config.control.period_s)
         self._config = replace(config, control=control)
@@ -50,7 +61,9 @@ class OnBoard:
         return self._runs
 
     def episodes(self, trainee: Trainee, run: TrainingRun) -> Iterator[EpisodeRecord]:
-        return train_live(trainee, self._config, self._command, runs=self._runs)
+        return train_live(
+            trainee, self._config, self._command, runs=self._runs, own_reward=self.own_reward
+        )
 
 
 class TrainingResult(Struct, frozen=True, kw_only=True):
@@ -70,7 +83,9 @@ def carry_out(
         # A board's time is too dear to start from nothing.
         resume = resume or run.checkpoint.exists()
         start = SHIPPED_WEIGHTS if policy == "dqn" else None
-    trainee = make_trainee(policy, run.settings, run.checkpoint if resume else start)
+    trainee = make_trainee(
+        policy, run.settings, run.checkpoint if resume else start, own_reward=bool(place.own_reward)
+    )
     if not resume:
         run.keep_previous()
 

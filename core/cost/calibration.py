@@ -128,6 +128,7 @@ class NodeCalibration:
         self.busy_load = WeightedMean(1.0, prior_weight=0.3, memory=5.0)
         """What a worker that never rests adds to the load: less than 1 if it leaves CPUs idle."""
         self.clock_ratio = view.board.working_clock_ratio
+        self._actual_ratio = self.clock_ratio
         self.clock_doubt = 0.0
         self.firmware_cap = 1.0
         self._capped_until_s = -math.inf
@@ -135,8 +136,13 @@ class NodeCalibration:
     def see_clock(self, time_s: float, view: NodeView) -> None:
         spec, reading = view.board.spec, view.board.reading
         ratio = view.board.working_clock_ratio
-        self.clock_doubt = abs(math.log(ratio / self.clock_ratio)) / 2
-        self.clock_ratio = ratio
+        # A clock that was seen resting may have been slow for this window's first frames, or all.
+        actual_ratio = spec.clock_ratio(reading.actual_khz)
+        lowest = min(self._actual_ratio, actual_ratio, ratio)
+        self.clock_doubt = (
+            max(abs(math.log(ratio / self.clock_ratio)), math.log(ratio / lowest)) / 2
+        )
+        self.clock_ratio, self._actual_ratio = ratio, actual_ratio
         if reading.throttled and ratio < 0.98 * spec.clock_ratio(reading.limit_khz):
             self.firmware_cap, self._capped_until_s = ratio, time_s + FIRMWARE_CAP_MEMORY_S
         elif time_s > self._capped_until_s or ratio > self.firmware_cap:
@@ -255,7 +261,9 @@ class Calibration:
             if window_s:
                 busy_ratio = min(1.0, usage.busy_s.get(name, 0.0) / window_s)
                 node.see_load(view.board.reading.load_ratio, busy_ratio, window_s)
-        if previous and previous.plan.nodes == observation.plan.nodes <= fresh:
+        # On a shared board, other models' frames would pass for overheads.
+        alone = {name for name in fresh if observation.nodes[name].share == 1}
+        if previous and previous.plan.nodes == observation.plan.nodes <= alone:
             self.flow.learn(observation.traffic, usage)
 
     def _adopt(self, profile: ModelProfile) -> None:

@@ -4,7 +4,8 @@ Each frame takes time from the CPUs and the network interfaces on its route. Whi
 fills up first sets the rate. Nodes are numbered, the head first.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -152,6 +153,18 @@ class CostModel:
             bottleneck=bottleneck,
         )
 
+    def spill_fps(self, loads: Iterable[Load], levels: Sequence[Level]) -> float:
+        """What routes carry together when each in turn takes all the room that is left."""
+        nodes = zip(self.nodes, levels, self.allowed_heat, strict=True)
+        slowdowns = [level.slowdown / node.duty(level, allowed) for node, level, allowed in nodes]
+        room, total_fps = [1.0] * (2 * len(slowdowns)), 0.0
+        for load in loads:
+            needs = [*map(operator.mul, load.work_s, slowdowns), *load.wire_s]
+            fps = min(left / need for left, need in zip(room, needs, strict=True) if need)
+            room = [left - fps * need for left, need in zip(room, needs, strict=True)]
+            total_fps += fps
+        return total_fps
+
     def latency_s(self, load: Load, levels: Sequence[Level], fps: float) -> float:
         """The mean over a plan's frames, with the queues that there are at that rate."""
         parts_s = load.flight_s
@@ -165,7 +178,8 @@ class CostModel:
             if busy_s:
                 # A full node holds a frame in each slot, and one behind them.
                 full_s = (node.slots + 1) * busy_s
-                waiting_s += (full_s - lone_s) * self._queue_ratio(fps, busy_s, wire_s)
+                ratio = self._queue_ratio(fps, busy_s / node.share, wire_s)
+                waiting_s += (full_s / node.share - lone_s) * ratio
             if wire_s:
                 waiting_s += wire_s * self._queue_ratio(fps, wire_s, busy_s)
         return parts_s * self.latency_factor + waiting_s
@@ -196,7 +210,8 @@ class CostModel:
                 continue
             busy_s, duty = work_s * level.slowdown, node.duty(level, allowed)
             if (cpu_s := busy_s / duty + self.serial_ratio * wire_s) > longest_s:
-                held_back = duty < 1 or (node.capped and level.slowdown <= node.levels[-1].slowdown)
+                at_cap = node.capped and level.slowdown <= node.levels[-1].slowdown
+                held_back = duty < node.share or at_cap
                 longest_s, bottleneck = cpu_s, "heat" if held_back else "compute"
             if (link_s := wire_s + self.serial_ratio * busy_s) > longest_s:
                 longest_s, bottleneck = link_s, "link"

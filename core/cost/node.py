@@ -13,6 +13,8 @@ from placerd.core.plan import Pin
 MAX_LEVELS = 16
 # Even a board that is over its limit works until its guard says otherwise.
 MIN_DUTY = 0.05
+# Keeps the times finite on a board that other models have filled.
+MIN_SHARE = 1e-3
 # Levels are coarse. One that is slightly too hot is made up for in the following periods.
 HEAT_TOLERANCE = 1.02
 
@@ -36,6 +38,8 @@ class NodeModel:
         self.slots = max(1, view.slots)
         self.slot_gain = learned.timing.slot_gain(self.slots)
         """A lone frame's time, over what a frame takes of the node when every slot is busy."""
+        self.share = min(max(view.share, MIN_SHARE), 1.0)
+        self._others_clocks = view.others_clocks or {}
         self.heating = learned.heating
         self.limit_c = board.temperature_limit_c
         self._spec = spec = board.spec
@@ -83,16 +87,16 @@ class NodeModel:
         return min(cool, self._heat_within_power_cap)
 
     def duty(self, level: Level, allowed_heat: float) -> float:
-        """The share of the time that the node can work without overheating."""
-        if self.heat(level, 1.0) <= allowed_heat:
-            return 1.0
+        """The share of the time that the node can work for this model without overheating."""
+        if self.heat(level, self.share) <= allowed_heat:
+            return self.share
         spare_load = allowed_heat / level.heat - self._background_load
-        return max(MIN_DUTY, spare_load / self._busy_load)
+        return min(self.share, max(MIN_DUTY, spare_load / self._busy_load))
 
     def fastest_level(self, allowed_heat: float, work_ratio: float = math.inf) -> Level:
         """The highest level that stays cool. `work_ratio` is how busy the top clock would be."""
         for level in reversed(self.levels):
-            busy_ratio = min(1.0, work_ratio * level.slowdown)
+            busy_ratio = min(self.share, work_ratio * level.slowdown)
             if self.heat(level, busy_ratio) <= allowed_heat and not self.leans_on_guard(
                 level, busy_ratio, allowed_heat
             ):
@@ -111,7 +115,7 @@ class NodeModel:
         best, least = fastest, math.inf
         for level in self.levels:
             busy_ratio = work_ratio * level.slowdown
-            if busy_ratio <= 1 and (heat := self.heat(level, busy_ratio)) < least:
+            if busy_ratio <= self.share and (heat := self.heat(level, busy_ratio)) < least:
                 best, least = level, heat
             if level is fastest:
                 break
@@ -126,6 +130,9 @@ class NodeModel:
         return faster[min(steps, len(faster)) - 1] if faster and steps else level
 
     def _level(self, clocks: Clocks, ratio: float) -> Level:
+        if others := self._others_clocks:
+            highest = {name: max(khz, others.get(name, 0)) for name, khz in clocks.items()}
+            ratio = self._spec.clock_ratio(highest)
         real, asked = min(ratio, self._cap), min(ratio, self._firmware_cap)
         heat_exponent = self._spec.power.clock_exponent
         return Level(clocks, real**-self._exponent, real**heat_exponent, asked**heat_exponent)

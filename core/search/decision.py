@@ -7,8 +7,9 @@ from placerd.core.cost.cost import CostModel, Load
 from placerd.core.cost.node import Level
 from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan, Route
-from placerd.core.prediction import Candidate
+from placerd.core.prediction import Candidate, Prediction
 from placerd.core.search.proposals import SHORT_HORIZON_S, Proposal, Proposer
+from placerd.core.search.readiness import ready_proposals
 from placerd.core.search.scoring import Scorer
 from placerd.core.search.search import Conditions, Mix, RouteSearch
 from placerd.core.tuning import Tuning
@@ -26,6 +27,8 @@ UNHEDGED_COST = RESHARE_COST + REROUTE_COST + 0.005
 CHAIN_COST = 0.05
 # A clock that is too hot, and held down only by the guard, overshoots each time the guard lets go.
 LEANING_COST = 0.01
+# For any change to a plan that has settled. More than noise gains, and less than a miss costs.
+UNSETTLING_COST = 0.1
 
 
 class Decision:
@@ -44,6 +47,11 @@ class Decision:
         self._heat_now = [node.allowed_heat(SHORT_HORIZON_S, 0.0) for node in model.nodes]
         self._heat_sustained = [node.allowed_heat(math.inf, 0.0) for node in model.nodes]
         self._proposals: dict[object, tuple[Candidate, Proposal]] = {}
+        self.settled_bonus = 0.0
+
+    def settle(self, expected: Prediction) -> None:
+        """Rank the plan in force, of which that is expected, above all but much better ones."""
+        self.settled_bonus = UNSETTLING_COST * max(1.0, self._scorer.gain_unit(expected))
 
     def shortlist(self) -> tuple[Candidate, ...]:
         observation = self._model.observation
@@ -62,9 +70,15 @@ class Decision:
             self._consider(self.proposer.clocked("no_route", {}))
         _, best = max(self._proposals.values(), key=lambda pair: pair[0].score)
         self._consider_all(self.proposer.reclocked(best, reshare=pinned is None), pinned)
+        ready = () if pinned else ready_proposals(self._model, self._search, self.proposer, best)
+        kept = {id(candidate) for candidate in self._consider_all(ready)}
         candidates = [candidate for candidate, _ in self._proposals.values()]
-        candidates.sort(key=lambda candidate: -candidate.score)
-        surplus = [c for c in candidates[1:] if c.origin not in ("current", "pending")]
+        candidates.sort(key=lambda c: -c.score - self.settled_bonus * (c.plan == self._incumbent))
+        surplus = [
+            each
+            for each in candidates[1:]
+            if each.origin not in ("current", "pending") and id(each) not in kept
+        ]
         for _ in range(len(candidates) - MAX_CANDIDATES):
             candidates.remove(surplus.pop())
         return tuple(candidates)
@@ -86,27 +100,32 @@ class Decision:
 
     def _proposal(self, plan: Plan, origin: str) -> Proposal:
         levels = [node.level_of(plan.clocks.get(node.name, {})) for node in self._model.nodes]
-        return Proposal(origin, self._search.mix_of(plan.routes), levels)
+        return Proposal(origin, self._search.mix_of(plan.routes), levels, plan.low_floor)
 
     def _consider_all(
         self, proposals: Iterable[Proposal], routes: tuple[Route, ...] | None = None
-    ) -> None:
-        for proposal in proposals:
-            if proposal.mix:
-                if routes:
-                    self._consider(proposal, Plan(routes, self._clocks(proposal.levels)))
-                else:
-                    self._consider(proposal._replace(mix=self.proposer.hedged(proposal.mix)))
+    ) -> list[Candidate]:
+        return [
+            self._consider(proposal, self._plan(proposal, routes))
+            if routes
+            else self._consider(proposal._replace(mix=self.proposer.hedged(proposal.mix)))
+            for proposal in proposals
+            if proposal.mix
+        ]
 
-    def _consider(self, proposal: Proposal, plan: Plan | None = None) -> None:
+    def _consider(self, proposal: Proposal, plan: Plan | None = None) -> Candidate:
         """Add a candidate, unless an earlier one is the same."""
-        origin, mix, levels = proposal
-        key = (frozenset(mix.items()), *(tuple(level.clocks.values()) for level in levels))
-        if key in self._proposals:
-            return
-        if not plan:
-            plan = Plan(self._routes(mix), self._clocks(levels))
-        self._proposals[key] = (self._candidate(plan, origin, mix, levels), proposal)
+        origin, mix, levels, low_floor = proposal
+        clocks = (tuple(level.clocks.values()) for level in levels)
+        key = (frozenset(mix.items()), low_floor and self._settable_nodes > 0, *clocks)
+        if key not in self._proposals:
+            plan = plan or self._plan(proposal, self._routes(mix))
+            self._proposals[key] = (self._candidate(plan, origin, mix, levels), proposal)
+        return self._proposals[key][0]
+
+    def _plan(self, proposal: Proposal, routes: tuple[Route, ...]) -> Plan:
+        clocks = self._clocks(proposal.levels)
+        return Plan(routes, clocks, proposal.low_floor and bool(clocks))
 
     def _clocks(self, levels: Sequence[Level]) -> dict[str, dict[str, int]]:
         pairs = zip(self._model.names, levels, strict=True)
@@ -118,6 +137,7 @@ class Decision:
         reward = self._scorer.reward(prediction)
         gain_unit = self._scorer.gain_unit(prediction)
         switch_cost = self._change(plan, mix) * gain_unit
+        burst_fps = self._search.burst_fps(mix, levels) if len(mix) > 1 else 0.0
         leaning = self._model.leans_on_guard(load, levels, prediction.fps)
         return Candidate(
             plan=plan,
@@ -127,6 +147,7 @@ class Decision:
             switch_cost=switch_cost,
             reward_now=self._reward_within(self._heat_now, load, levels, reward),
             reward_sustained=self._reward_within(self._heat_sustained, load, levels, reward),
+            burst_fps=max(burst_fps, prediction.capacity_fps),
         )
 
     def _reward_within(
@@ -144,9 +165,11 @@ class Decision:
         incumbent = self._incumbent
         # A plan that leaves clocks as found gives way to its twin that sets them.
         cost = 0.0 if len(plan.clocks) >= self._settable_nodes else 2 * RECLOCK_COST
+        if self.proposer.low_floor and plan.clocks and not plan.low_floor:
+            cost += 2 * RECLOCK_COST
         if self.proposer.hedged(mix) != mix:
             cost += UNHEDGED_COST
-        if plan.clocks != incumbent.clocks:
+        if (plan.clocks, plan.low_floor) != (incumbent.clocks, incumbent.low_floor):
             cost += RECLOCK_COST
         if mix != self._incumbent_mix:
             cost += RESHARE_COST

@@ -25,6 +25,7 @@ class Proposal(NamedTuple):
     origin: str
     mix: Mix
     levels: Sequence[Level]
+    low_floor: bool = False
 
 
 class Proposer:
@@ -35,9 +36,12 @@ class Proposer:
         self._goal = model.observation.goal
         demand = model.demand
         self._rate_fps = demand.required_fps * (1 + tuning.headroom)
+        self.peak_rate_fps = demand.peak_fps * (1 + tuning.headroom)
         if demand.one_at_a_time and self._goal.objective == "throughput":
             self._rate_fps = min(demand.offered_fps, 1.0)
         self._thrifty = self._goal.objective == "energy" and math.isfinite(self._rate_fps)
+        self.low_floor = self._goal.objective == "energy" and self._goal.max_latency_ms is None
+        """A raised floor buys only latency."""
         # Where latency counts, the head alone may be the slow way.
         timed = self._goal.objective == "latency" or self._goal.max_latency_ms is not None
         spreads = {} if timed else model.link_spreads
@@ -79,11 +83,17 @@ class Proposer:
                     levels=levels, allowed_heat=heat, any_latency=True
                 )
                 mix = self._search.best_mix(conditions, among)
-            yield Proposal(origin, mix, levels)
+            yield Proposal(origin, mix, levels, self.low_floor)
 
     def clocked(self, origin: str, mix: Mix) -> Proposal:
         """The mix at the clocks that suit the objective."""
-        return Proposal(origin, mix, self._levels_for(mix, self._model.allowed_heat))
+        return Proposal(
+            origin, mix, self._levels_for(mix, self._model.allowed_heat), self.low_floor
+        )
+
+    def thrifty_levels(self, mix: Mix, fps: float) -> list[Level]:
+        """The levels at which the mix carries that rate for the least power."""
+        return self._thriftiest(self._search.load(mix), self._model.allowed_heat, fps)
 
     def hedged(self, mix: Mix) -> Mix:
         """Over an unsteady link, keep a route on the head for frames to spill to when it fails."""
@@ -116,21 +126,25 @@ class Proposer:
 
     def _levels_for(self, mix: Mix, allowed_heat: Sequence[float]) -> list[Level]:
         load = self._search.load(mix)
-        nodes = list(zip(self._model.nodes, allowed_heat, load.work_s, load.wire_s, strict=True))
+        if self._thrifty:
+            return self._quickened(self._thriftiest(load, allowed_heat, self._rate_fps), load)
         offered_fps = self._model.demand.offered_fps
-        if not self._thrifty:
-            # An idle node gets the level that it could keep up, since work may spill over to it.
-            return [
-                node.fastest_level(allowed, offered_fps * work_s)
-                if work_s
-                else node.fastest_level(allowed)
-                for node, allowed, work_s, _ in nodes
-            ]
+        # An idle node gets the level that it could keep up, since work may spill over to it.
+        return [
+            node.fastest_level(allowed, offered_fps * work_s if work_s else math.inf)
+            for node, allowed, work_s in zip(
+                self._model.nodes, allowed_heat, load.work_s, strict=True
+            )
+        ]
+
+    def _thriftiest(self, load: Load, allowed_heat: Sequence[float], fps: float) -> list[Level]:
         levels = []
-        for node, allowed, work_s, wire_s in nodes:
-            free = max(1 - self._model.serial_ratio * wire_s * self._rate_fps, 1e-9)
-            levels.append(node.thriftiest_level(allowed, work_s * self._rate_fps / free))
-        return self._quickened(levels, load)
+        for node, allowed, work_s, wire_s in zip(
+            self._model.nodes, allowed_heat, load.work_s, load.wire_s, strict=True
+        ):
+            free = max(1 - self._model.serial_ratio * wire_s * fps, 1e-9)
+            levels.append(node.thriftiest_level(allowed, work_s * fps / free))
+        return levels
 
     def _quickened(self, levels: list[Level], load: Load) -> list[Level]:
         """Raise clocks, where that is cheapest, until the latency limit is kept."""

@@ -13,6 +13,9 @@ NO_HEADROOM_WEIGHT = 1.5
 NO_ROUTE_SCORE = -100.0
 # Most of a board's draw is there whatever the plan, so gains in energy are smaller.
 ENERGY_SWITCH_SCALE = 0.3
+# While no frames come, every plan draws about the idle power. Being ready for the last load then
+# counts for this much of serving it, which still ranks the plans in the same order.
+PAUSED_WEIGHT = 0.015
 
 
 class Scorer:
@@ -30,11 +33,13 @@ class Scorer:
         late = self._latency_miss(prediction.latency_ms)
         if self._goal.objective == "throughput":
             return self._speedup(prediction) - late
+        missed = late + self._rate_miss(prediction)
         if self._goal.objective == "latency":
-            objective = -math.log(prediction.latency_ms / self._unit_ms)
-        else:
-            objective = -prediction.power_w / self._unit_w
-        return objective - late - self._rate_miss(prediction)
+            return -math.log(prediction.latency_ms / self._unit_ms) - missed
+        reward = -prediction.power_w / self._unit_w - missed
+        if self._demand.paused and math.isfinite(self._demand.mean_fps):
+            return PAUSED_WEIGHT * (reward + 1) - 1
+        return reward
 
     def gain_unit(self, prediction: Prediction) -> float:
         """The change in reward that stands for a relative gain of 1."""

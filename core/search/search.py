@@ -176,9 +176,33 @@ class RouteSearch:
         """The mix with a token share for the head alone, if that needs nothing built."""
         if 0 in mix or not self.possible[0] or self.new_sessions[0]:
             return mix
+        return self._with_token_share(mix, 0)
+
+    def with_warm(self, mix: Mix, uncut: Iterable[int]) -> Mix:
+        """The mix with a token share for each of these routes whose node it leaves unused."""
+        ends = {self.routes[number][-1].node for number in mix}
+        for number in uncut:
+            if self.routes[number][-1].node not in ends and len(mix) < MAX_ROUTES:
+                ends.add(self.routes[number][-1].node)
+                mix = self._with_token_share(mix, number)
+        return mix
+
+    def burst_fps(self, mix: Mix, levels: Sequence[Level]) -> float:
+        """Routes that begin on the head fill up together, and frames spill onto the others."""
+        head = self._model.observation.head
+        at_home = {n: share for n, share in mix.items() if self.routes[n][0].node == head}
+        bundles = [{number: 1.0} for number in mix if number not in at_home]
+        if len(at_home) > 1 or (at_home and 0 not in at_home):
+            total = sum(at_home.values())
+            bundles.append({number: share / total for number, share in at_home.items()})
+        if 0 in at_home:
+            bundles.append({0: 1.0})
+        return self._model.spill_fps(map(self.load, bundles), levels)
+
+    def _with_token_share(self, mix: Mix, number: int) -> Mix:
         largest = max(mix, key=mix.__getitem__)
-        hedged = mix | {largest: round(mix[largest] - STANDBY_SHARE, 3), 0: STANDBY_SHARE}
-        return hedged if self._crowding(hedged) is None else mix
+        wider = mix | {largest: round(mix[largest] - STANDBY_SHARE, 3), number: STANDBY_SHARE}
+        return wider if self._crowding(wider) is None else mix
 
     def _judge(self, routes: RouteSet) -> tuple[Flags, Floats]:
         """Which routes could run, and how many sessions each would have to build."""

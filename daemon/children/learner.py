@@ -17,7 +17,6 @@ import psutil
 
 from placerd.agents.checkpoint import (
     Checkpoint,
-    encode,
     read_checkpoint,
     read_or_shipped,
     write_checkpoint,
@@ -115,10 +114,11 @@ class LearningPolicy:
 
     def __init__(self, checkpoint: Path | None, state_dir: Path) -> None:
         start, problems = read_or_shipped(checkpoint)
+        named = None if problems else checkpoint
         self._path = state_dir / CHECKPOINT_NAME
-        if checkpoint and not problems:
+        if named:
             # Each starting point has its own file, so that naming a new one takes effect.
-            self._path = self._path.with_stem(f"dqn-{zlib.crc32(encode(start)):08x}")
+            self._path = self._path.with_stem(f"dqn-{zlib.crc32(named.read_bytes()):08x}")
         self._saved, own_problems = _resume(self._path, start)
         self._start_problems = problems + own_problems
         self._saved_s = -math.inf
@@ -128,7 +128,10 @@ class LearningPolicy:
         has_torch = importlib.util.find_spec("torch") is not None
         self._start_problems += () if has_torch else (NO_TORCH,)
         learner = self._learner if has_torch else None
-        self._policy = OnlinePolicy(self._saved, learner, np.random.default_rng())
+        # What was learned from an earlier release's weights has to stand up to this release's.
+        outdated = not named and self._saved.origin_crc32 != start.origin_crc32
+        challenger = start if outdated else None
+        self._policy = OnlinePolicy(self._saved, learner, np.random.default_rng(), challenger)
 
     @property
     def loss(self) -> float | None:

@@ -6,13 +6,14 @@ import time
 
 from msgspec.structs import replace
 
+from placerd.core.backlog import BacklogAlarm
 from placerd.core.board import ClockRequest
 from placerd.core.errors import PlanError
 from placerd.core.names import DEFAULT_NAME
 from placerd.core.objectives import reward
 from placerd.core.observation import Link, NodeView, Observation, Traffic
 from placerd.core.pins import apply_pin
-from placerd.core.plan import Plan, Route
+from placerd.core.plan import WORKING_FOR_S, Plan, Route
 from placerd.core.planner import Planner
 from placerd.core.prediction import Candidate, Prediction
 from placerd.core.problem import Problem
@@ -26,8 +27,6 @@ from placerd.support.periodic import Cadence
 
 log = logging.getLogger(__name__)
 
-# Clocks keep their raised floor through a gap between frames of up to this long.
-WORKING_FOR_S = 3.0
 # Peers are kept from other heads for this long, so that bursts do not pass them back and forth.
 BUSY_FOR_S = 60.0
 # A decision from fewer frames than this period holds would mostly be noise.
@@ -50,6 +49,8 @@ class HeadPlanner:
         self._model = model
         self._traffic = Traffic()
         self._worked_s = -math.inf
+        self._alarm = BacklogAlarm()
+        self._alarmed = False
         self._cadence = Cadence()
         self._premises: object = None
         self._failure: Problem | None = None
@@ -59,6 +60,8 @@ class HeadPlanner:
         self._traffic += traffic
         if traffic.offered_frames or traffic.delivered_frames or traffic.blocked_s:
             self._worked_s = now_s
+        if traffic.backlog_frames and self._alarm.rings(now_s):
+            self._alarmed = True
 
     def start_over(self) -> None:
         """The model has been swapped, so plans and timings no longer hold. The load still does."""
@@ -89,7 +92,7 @@ class HeadPlanner:
         nodes: dict[str, NodeView],
         links: tuple[Link, ...],
     ) -> None:
-        """Decide once per period, and at once when the cluster or the operator's wishes change."""
+        """Decide once per period, and at once on a sudden backlog or a change in the premises."""
         self.nodes = self.rollout.with_promised_room(self._without_idle_stale(nodes), profile)
         self.rollout.advance(self.nodes, profile)
 
@@ -101,16 +104,14 @@ class HeadPlanner:
             settings.paused,
             self.policy.host,
         )
-        if self._cadence.is_due(now_s, period_s) or premises != self._premises:
-            self._premises = premises
+        if self._cadence.is_due(now_s, period_s) or premises != self._premises or self._alarmed:
+            self._premises, self._alarmed = premises, False
             self._decide(self._observe(now_s, settings, profile, links), paused=settings.paused)
             self.rollout.advance(self.nodes, profile)
 
     def clock_request(self, node: str, now_s: float) -> ClockRequest | None:
         plan = self.rollout.active
-        if plan is None or node not in plan.clocks:
-            return None
-        return ClockRequest(clocks=plan.clocks[node], busy=self.is_working_on(node, now_s))
+        return plan.clock_request(node, now_s - self._worked_s) if plan else None
 
     def predict(self, plan: Plan) -> Prediction | None:
         """None if one of the plan's nodes has left, or the planner cannot say."""

@@ -22,7 +22,9 @@ from placerd.core.observation import Objective
 from placerd.core.tuning import TUNINGS
 from placerd.simulation.evaluation.rivals import Entrant, play, simulate
 from placerd.simulation.evaluation.scores import ScoredRun, mean_log_merit
-from placerd.simulation.held_out import evaluation_scenarios
+from placerd.simulation.held_out import LOAD_PEAK_RATIO, evaluation_scenarios
+from placerd.simulation.held_out_loads import held_out_loads
+from placerd.simulation.loads import read_load
 from placerd.simulation.models import Workload
 from placerd.simulation.simulator.live import LiveCluster
 from placerd.simulation.tables import read_table
@@ -33,11 +35,24 @@ ABLATIONS = {
     "dvfs-only": Entrant(label="dvfs-only", policy="dqn", only="clocks"),
     "split-only": Entrant(label="split-only", policy="dqn", only="split"),
 }
-POLICIES = ("dqn", "planner", "foresight", "local", "fixed", "deal", "random", *ABLATIONS)
+POLICIES = (
+    "dqn",
+    "planner",
+    "foresight",
+    "local",
+    "fixed",
+    "deal",
+    "random",
+    "static",
+    "untrained",
+    *ABLATIONS,
+)
 LIVE_POLICIES = ("dqn", "planner", "local")
 
 # Where `placerd train` saves.
 CHECKPOINT_FOLDER = Path("checkpoints")
+# In place of a file, this word asks for the built-in loads.
+HELD_OUT_LOADS = Path("held-out")
 
 
 class EvaluationSettings(Struct, frozen=True, kw_only=True):
@@ -49,6 +64,10 @@ class EvaluationSettings(Struct, frozen=True, kw_only=True):
     """With none, the shipped weights."""
     traces: Path | None = None
     table: Path | None = None
+    load: Path | None = None
+    load_peak_ratio: float | None = None
+    """The load's peak over what a cool head does alone."""
+    reward: str | None = None
 
 
 def find_checkpoints(choice: Path, policies: Iterable[str]) -> tuple[Path, ...]:
@@ -123,7 +142,10 @@ def evaluate_simulated(
     with _workers(jobs) as pool:
 
         def run(work: Iterable[tuple[Entrant, Scenario, int]]) -> Iterator[ScoredRun]:
-            for trial in pool.map(_trial, work):
+            scored = (
+                (replace(who, reward=settings.reward), case, seed) for who, case, seed in work
+            )
+            for trial in pool.map(_trial, scored):
                 on_progress(next(done), total)
                 yield trial
 
@@ -151,15 +173,17 @@ def evaluate_live(
     on_progress: Callable[[int, int], None],
 ) -> list[ScoredRun]:
     """One policy after another, so a later one finds the boards as the last one left them."""
-    if "foresight" in settings.policies:
-        raise PlacerdError("foresight needs the future, which only a simulation has")
+    if seers := {"foresight", "static"}.intersection(settings.policies):
+        raise PlacerdError(f"{min(seers)} needs the future, which only a simulation has")
     entrants = entrants_for(settings.policies, settings.checkpoints)
     trials: list[ScoredRun] = []
     with LiveCluster(control_socket, period_s=period_s) as cluster, redirect_stdout(sys.stderr):
         objective = cluster.observe().goal.objective
         for entrant in entrants:
             on_progress(len(trials), len(entrants))
-            run = play(entrant, cluster, settings.duration_s, seed=0)
+            run = play(
+                replace(entrant, reward=settings.reward), cluster, settings.duration_s, seed=0
+            )
             trials.append(ScoredRun.of(entrant, run, objective, "live", seed=0))
     return trials
 
@@ -167,8 +191,17 @@ def evaluate_live(
 def _rounds(settings: EvaluationSettings) -> Iterator[tuple[Scenario, int]]:
     traces = list(read_traces(settings.traces).values()) if settings.traces else []
     workloads = _table_workloads(settings.table) if settings.table else []
+    built_in = settings.load == HELD_OUT_LOADS and not HELD_OUT_LOADS.exists()
+    recorded = [read_load(settings.load)] if settings.load and not built_in else []
     for objective, seed in itertools.product(settings.objectives, range(settings.seeds)):
-        for scenario in evaluation_scenarios(objective, seed, traces=traces, workloads=workloads):
+        for scenario in evaluation_scenarios(
+            objective,
+            seed,
+            traces=traces,
+            workloads=workloads,
+            loads=held_out_loads(seed) if built_in else recorded,
+            load_peak_ratio=settings.load_peak_ratio or LOAD_PEAK_RATIO,
+        ):
             yield replace(scenario, duration_s=settings.duration_s), seed
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from placerd.core.observation import Objective
-from placerd.simulation.evaluation.claims import Finding, check_claims
+from placerd.simulation.evaluation.claims import Figure, Finding, check_claims
 from placerd.simulation.evaluation.evaluation import EvaluationSettings
 from placerd.simulation.evaluation.scores import PolicyResult, ScoredRun, results_of
 
@@ -25,6 +25,12 @@ MERIT_NAMES: dict[Objective, str] = {
     "throughput": "fps",
     "latency": "1/latency",
     "energy": "delivery per watt",
+}
+
+FIGURE_NAMES: dict[Figure, str] = {
+    "delivered": "frames delivered",
+    "watts": "watts",
+    "latency_p95": "p95 latency",
 }
 
 Source = Literal["simulated", "live"]
@@ -54,12 +60,14 @@ def make_report(
         settings=settings,
         results=results_of(trials),
         # Live runs follow one another, so they are not paired and prove no claim.
-        claims=list(check_claims(trials)) if source == "simulated" else [],
+        claims=list(check_claims(trials, under_load=bool(settings.load)))
+        if source == "simulated"
+        else [],
     )
 
 
 def tables(report: EvaluationReport) -> Iterator[Table]:
-    means = ("policy", "fps", "ms", "W", "delivered", "on target", "s hot")
+    means = ("policy", "fps", "ms", "p95 ms", "W", "delivered", "on target", "s hot", "reward")
     for objective in dict.fromkeys(result.objective for result in report.results):
         header = (*means, f"{MERIT_NAMES[objective]} ÷ planner", "departs")
         rows = [_result_row(result) for result in report.results if result.objective == objective]
@@ -98,10 +106,12 @@ def _result_row(result: PolicyResult) -> tuple[str, ...]:
         result.policy if result.tuning == "default" else f"{result.policy} ({result.tuning})",
         shown(result.fps, ".2f"),
         shown(result.latency_ms, ".0f"),
+        shown(result.latency_p95_ms, ".0f"),
         shown(result.watts, ".2f"),
         shown(result.delivered_ratio, ".1%"),
         shown(result.target_met_ratio, ".1%"),
         shown(result.seconds_over_limit, ".1f"),
+        shown(result.reward, ".3f"),
         str(result.merit or ""),
         shown(result.departure_ratio, ".0%"),
     )
@@ -113,7 +123,7 @@ def _claims_table(claims: Sequence[Finding]) -> Table:
         (
             claim.objective,
             claim.rival,
-            MERIT_NAMES[claim.objective],
+            measure_name(claim),
             str(claim.ratio),
             claim.needs,
             _yes_or_no(claim.holds),
@@ -125,20 +135,25 @@ def _claims_table(claims: Sequence[Finding]) -> Table:
 
 
 def _scenarios_table(claims: Sequence[Finding]) -> Table:
-    header = ("measure", "rival", *claims[0].scenario_ratios)
+    header = ("objective", "measure", "rival", *claims[0].scenario_ratios)
     rows = [
         (
-            MERIT_NAMES[claim.objective],
+            claim.objective,
+            measure_name(claim),
             claim.rival,
             *(f"{ratio.mean:.2f}" for ratio in claim.scenario_ratios.values()),
         )
         for claim in claims
     ]
-    return Table("dqn ÷ rival in each scenario (simulated)", header, rows)
+    return Table("dqn ÷ rival in each scenario (simulated)", header, list(dict.fromkeys(rows)))
+
+
+def measure_name(claim: Finding) -> str:
+    return FIGURE_NAMES.get(claim.figure, MERIT_NAMES[claim.objective])
 
 
 def _yes_or_no(holds: bool | None) -> str:
-    return {True: "yes", False: "NO", None: "needs 2 seeds"}[holds]
+    return {True: "yes", False: "NO", None: "needs more runs"}[holds]
 
 
 def _markdown(table: Table) -> str:

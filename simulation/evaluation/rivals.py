@@ -11,14 +11,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from placerd.agents.classic import FixedPolicy
+from placerd.agents.dqn import UntrainedPolicy
+from placerd.agents.own_reward import load_reward
 from placerd.agents.policy import Policy, checked_plan, is_user_policy, load_policy
 from placerd.core.cost.routes import usable_codecs, worthwhile_cuts
 from placerd.core.errors import PlacerdError
+from placerd.core.objectives import RewardFunction
 from placerd.core.observation import Observation
 from placerd.core.plan import Pin, Plan, Route
 from placerd.core.planner import Planner
 from placerd.core.tuning import TUNINGS
 from placerd.core.validation import routes_can_run
+from placerd.simulation.evaluation.static import best_static_run
 from placerd.simulation.simulator.cluster import SimulatedCluster
 from placerd.simulation.simulator.episode import Step, SteppedCluster, run_episode, summarise
 from placerd.simulation.world import Scenario
@@ -30,11 +34,17 @@ ABOVE_EVERY_LEVEL_KHZ = 100_000_000
 class Entrant(Struct, frozen=True, kw_only=True):
     label: str
     policy: str
-    """A name for `load_policy`, or `foresight`."""
+    """A name for `load_policy`, or `foresight`, `static` or `untrained`."""
     checkpoint: Path | None = None
     tuning: str = "default"
     only: Literal["clocks", "split"] | None = None
     """Leave it one of the two controls: the model stays at home, or the clocks as found."""
+    reward: str | None = None
+    """A user's function to score its periods with."""
+
+    @property
+    def own_reward(self) -> RewardFunction | None:
+        return load_reward(self.reward) if self.reward else None
 
 
 class RivalRun(Struct, frozen=True):
@@ -58,7 +68,7 @@ class _Player:
         self._departures: list[bool] = []
 
     def play(self, duration_s: float) -> RivalRun:
-        steps = list(run_episode(self._cluster, self._decide, duration_s))
+        steps = list(run_episode(self._cluster, self._decide, duration_s, self._entrant.own_reward))
         return RivalRun(steps, statistics.fmean(self._departures) if self._departures else None)
 
     def _decide(self, observation: Observation) -> Plan:
@@ -79,12 +89,16 @@ class _Player:
 
 def play(entrant: Entrant, cluster: SteppedCluster, duration_s: float, seed: int) -> RivalRun:
     """Call it on the main thread, where a signal can interrupt a user's policy that stalls."""
+    if entrant.policy == "untrained":
+        return _Player(entrant, cluster, UntrainedPolicy(seed)).play(duration_s)
     name = "planner" if entrant.policy == "foresight" else entrant.policy
     policy = load_policy(name, seed=seed, checkpoint=entrant.checkpoint)
     return _Player(entrant, cluster, policy).play(duration_s)
 
 
 def simulate(entrant: Entrant, scenario: Scenario, seed: int) -> RivalRun:
+    if entrant.policy == "static":
+        return RivalRun(best_static_run(scenario, seed, entrant.own_reward))
     if entrant.policy == "fixed":
         return _best_split_in_hindsight(entrant, scenario, seed)
     return play(entrant, SimulatedCluster(scenario, seed), scenario.duration_s, seed)
@@ -119,7 +133,8 @@ def _best_split_in_hindsight(entrant: Entrant, scenario: Scenario, seed: int) ->
 
     def held(route: Route) -> RivalRun:
         cluster, plan = SimulatedCluster(scenario, seed), Plan((route,))
-        return RivalRun(list(run_episode(cluster, lambda _: plan, scenario.duration_s)))
+        steps = run_episode(cluster, lambda _: plan, scenario.duration_s, entrant.own_reward)
+        return RivalRun(list(steps))
 
     def merit(run: RivalRun) -> float:
         return summarise(run.steps).merit(scenario.goal.objective)

@@ -86,7 +86,9 @@ class PolicyResult(Struct, frozen=True, kw_only=True):
     tuning: str
     """Of the planner that it ran with."""
     delivered_ratio: float | None = None
-    """Of the frames that were wanted. None without a target."""
+    """Of the frames that were offered, up to the target. None for a client that never rests."""
+    latency_p95_ms: float | None = None
+    """From a frame's arrival."""
 
 
 def mean_log_merit(trials: Iterable[ScoredRun]) -> float:
@@ -144,6 +146,7 @@ def _result(trials: Sequence[ScoredRun], planned: Sequence[ScoredRun]) -> Policy
         departure_ratio=_mean(trial.run.departure_ratio for trial in trials),
         tuning=trials[0].tuning,
         delivered_ratio=_mean(summary.delivered_ratio for summary in summaries),
+        latency_p95_ms=_mean(summary.latency_p95_ms for summary in summaries),
     )
 
 

@@ -1,48 +1,30 @@
 """A simulated cluster: plans go in; what a daemon would measure, and the truth, come out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from msgspec import Struct
-from msgspec.structs import replace
 
-from placerd.core.board import ClockRequest
-from placerd.core.observation import HopSample, Link, Observation, StageSample, Traffic
+from placerd.core.backlog import BacklogAlarm
+from placerd.core.observation import Link, Observation, Traffic
 from placerd.core.plan import Plan, Route
-from placerd.simulation.simulator.flow import Costing, RouteFlow, solve
+from placerd.simulation.simulator.backlog import Backlog
+from placerd.simulation.simulator.counting import FrameCounter
+from placerd.simulation.simulator.flow import Costing, RouteCost, RouteFlow, solve
 from placerd.simulation.simulator.node import SimulatedNode
+from placerd.simulation.simulator.ondemand import SAMPLE_S
+from placerd.simulation.simulator.outcome import Outcome, Stretch, outcome_of
 from placerd.simulation.world import Scenario
 
-# A rate this close to the target counts as meeting it.
-TARGET_TOLERANCE = 0.02
+__all__ = ["Outcome", "SimulatedCluster"]
 
-
-class Outcome(Struct, frozen=True, kw_only=True):
-    """What really happened in one period. No policy may see it."""
-
-    fps: float
-    wanted_fps: float
-    """The lesser of the target and the load offered; infinite for a client that never rests."""
-    latency_ms: float | None
-    """None if no frame was delivered."""
-    power_w: float
-    target_met: bool | None
-    """None without a target."""
-    temperature_c: dict[str, float]
-    over_limit: bool
-
-
-class _Stretch(Struct, frozen=True):
-    """A part of a period with one plan in force."""
-
-    duration_s: float
-    flows: list[RouteFlow]
-    power_w: float
-
-    @property
-    def fps(self) -> float:
-        return sum(flow.fps for flow in self.flows)
+# Assumed: from a frame starting to wait until a new plan is in force on every node.
+REACTION_S = 0.1
+# When the load leaps, the governor needs this long to follow, in steps as short as its samples.
+RAMP_S = 2 * SAMPLE_S
+_ROUNDING_S = 1e-10
+# Keeps a time that rounding left just short of a change in the load from missing that change.
+_NUDGE_S = 1e-7
 
 
 class SimulatedCluster:
@@ -61,9 +43,15 @@ class SimulatedCluster:
         self._costing = Costing(scenario.workload, head.name, scenario.overlap_ratio)
         self._home = Route.whole(head.name, self._profile.block_count)
 
+        self.backlog = Backlog(scenario.source_count)
+        self._alarm = BacklogAlarm()
+        self._counter = FrameCounter()
         self._traffic = Traffic()
-        self._unfinished: dict[str, float] = {}
-        """Parts of frames, which are counted once they add up to one."""
+        self._worked_s = self._leapt_s = -math.inf
+        self._offered_fps = 0.0
+        self._period_end_s = scenario.period_s
+        self._receivers: set[str] = set()
+        """The peers that frames have reached in this period."""
         self._known_pairs = dict.fromkeys((head.name, peer.name) for peer in scenario.nodes[1:])
         self._plan = Plan((self._home,))
         self._pending: Plan | None = None
@@ -76,7 +64,7 @@ class SimulatedCluster:
             head=self._head,
             goal=self.scenario.goal,
             profile=self._profile,
-            nodes={name: node.view() for name, node in self._nodes.items()},
+            nodes={name: node.view(self.time_s) for name, node in self._nodes.items()},
             links=self._links(estimates),
             plan=self._plan,
             traffic=self._traffic,
@@ -90,29 +78,77 @@ class SimulatedCluster:
             {name: node.bytes_per_s(self.time_s, duration_s) for name, node in nodes}
         )
 
-    def step(self, plan: Plan) -> Outcome:
-        """Run one period. The old plan stays in force until the new one's sessions are built."""
-        period_s = self.scenario.period_s
-        offered_fps = self.scenario.offered_fps.at(self.time_s)
-        end_s = self.time_s + period_s
-        stretches = []
-        building_s = self._prepare(plan)
-        if building_s:
-            stretches.append(self._run(min(building_s, period_s), offered_fps))
-        self._pending = plan if building_s >= period_s else None
-        if self._pending is None:
-            self._adopt(plan)
-            stretches.append(self._run(period_s - building_s, offered_fps))
-        self.time_s = end_s
+    def step(self, plan: Plan, on_backlog: Callable[[Observation], Plan] | None = None) -> Outcome:
+        """Run one period. The old plan stays in force until the new one's sessions are built.
 
-        self._traffic = self._count(stretches, offered_fps)
+        As in the daemon, a sudden backlog calls for another plan, which `on_backlog` may give.
+        """
+        stretches, end_s = [], self._period_end_s
+        while True:
+            stretches += (latest := self._run_until(end_s, plan, heed_alarm=bool(on_backlog)))
+            self._report(latest)
+            if self._period_end_s != end_s or on_backlog is None:
+                return self._outcome(stretches)
+            plan = on_backlog(self.observe())
+
+    def advance(self, plan: Plan) -> Outcome:
+        """Run until the next decision is due: at the period's end, or on a sudden backlog."""
+        stretches = self._run_until(self._period_end_s, plan, heed_alarm=True)
+        self._report(stretches)
+        return self._outcome(stretches)
+
+    def rehearse(self, plan: Plan, fallback: Plan, *, observed: bool) -> Outcome:
+        """For a copy of the cluster: a whole period from now, with the plan built already.
+
+        A sudden backlog brings in `fallback`. Unless `observed`, nothing is measured or counted.
+        """
+        if building_s := self._prepare(plan):
+            for node in self._nodes.values():
+                node.build(building_s)
+        end_s = self._period_end_s = self.time_s + self.scenario.period_s
+        stretches = self._run_until(end_s, plan, heed_alarm=plan != fallback)
+        stretches += self._run_until(end_s, fallback, heed_alarm=False)
+        if observed:
+            self._report(stretches)
+        return self._outcome(stretches)
+
+    def _run_until(self, end_s: float, plan: Plan, *, heed_alarm: bool) -> list[Stretch]:
+        if self.time_s > end_s - _ROUNDING_S:
+            return []
+        built_s = self.time_s + self._prepare(plan)
+        self._pending = plan
+        stretches = []
+        while self.time_s < end_s - _ROUNDING_S:
+            if self._pending and self.time_s > built_s - _ROUNDING_S:
+                self._adopt(plan)
+            started_s = self.time_s
+            left_s = (min(end_s, built_s) if self._pending else end_s) - started_s
+            stretches.append(stretch := self._run(left_s))
+            if stretch.waiting_frames:
+                if self._alarm.rings(started_s) and heed_alarm:
+                    end_s = min(end_s, max(self.time_s, started_s + REACTION_S))
+                self._alarm.rings(self.time_s)
+        self.time_s = end_s
+        return stretches
+
+    def _report(self, stretches: Sequence[Stretch]) -> None:
+        traffic = self._traffic = self._counter.count(stretches, self.backlog.seen_frames)
+        if traffic.offered_frames or traffic.delivered_frames or traffic.blocked_s:
+            self._worked_s = self.time_s
         # A result is too small to measure a link by.
-        pairs = [(h.sender, h.receiver) for h in self._traffic.hops if h.receiver != self._head]
+        pairs = [(hop.sender, hop.receiver) for hop in traffic.hops if hop.receiver != self._head]
         self._known_pairs |= dict.fromkeys(pairs)
-        carried = {receiver for _, receiver in pairs}
-        for name, node in self._nodes.items():
-            node.finish_period(end_s, period_s, carried_frames=name in carried)
-        return self._outcome(stretches, offered_fps)
+        self._receivers.update(receiver for _, receiver in pairs)
+        if self.time_s >= self._period_end_s:
+            period_s = self.scenario.period_s
+            for name, node in self._nodes.items():
+                node.finish_period(self.time_s, period_s, carried_frames=name in self._receivers)
+            self._period_end_s += period_s
+            self._receivers.clear()
+
+    def _outcome(self, stretches: Sequence[Stretch]) -> Outcome:
+        temperature_c = {name: node.board.temperature_c for name, node in self._nodes.items()}
+        return outcome_of(stretches, self.scenario, temperature_c)
 
     def _links(self, bytes_per_s: dict[str, float]) -> tuple[Link, ...]:
         return tuple(
@@ -132,29 +168,57 @@ class SimulatedCluster:
         if plan.routes != self._plan.routes:
             for name, node in self._nodes.items():
                 node.use(plan.spans_on(name))
-        self._plan = plan
+        self._plan, self._pending = plan, None
 
-    def _run(self, duration_s: float, offered_fps: float) -> _Stretch:
-        now_s, nodes = self.time_s, self._nodes
-        busy = self._plan.nodes if offered_fps else ()
+    def _run(self, longest_s: float) -> Stretch:
+        """Go on for that long, or until the load or the state of the backlog changes."""
+        now_s, nodes, backlog = self.time_s, self._nodes, self.backlog
+        held_s, offered_fps = next(self.scenario.offered_fps.pieces(now_s + _NUDGE_S, math.inf))
+        duration_s = min(longest_s, held_s + _NUDGE_S)
+        if offered_fps > 2 * self._offered_fps:
+            self._leapt_s = now_s
+        self._offered_fps = offered_fps
+        if now_s - self._leapt_s < RAMP_S - _NUDGE_S:
+            duration_s = min(duration_s, SAMPLE_S)
         for name, node in nodes.items():
-            clocks = self._plan.clocks.get(name)
-            request = None if clocks is None else ClockRequest(clocks=clocks, busy=name in busy)
-            node.board.apply(now_s, request)
+            node.set_clock(now_s, self._plan.clock_request(name, now_s - self._worked_s))
 
+        flows = []
+        if offered_fps or backlog.frames:
+            wanted_fps = math.inf if backlog.frames else offered_fps
+            flows = solve(self._costs(duration_s), wanted_fps, self._head)
+        growth_fps = offered_fps - sum(flow.fps for flow in flows)
+        # A client that never rests waits for room, so it loses nothing and builds no backlog.
+        if math.isinf(offered_fps) or abs(growth_fps) <= 1e-6 * offered_fps:
+            growth_fps = 0.0
+        duration_s = min(duration_s, backlog.unchanged_for_s(growth_fps))
+        if growth_fps > 0 and backlog.is_about_to_wait:
+            duration_s = min(duration_s, REACTION_S)
+        waited_frames = backlog.waiting_frames
+        dropped_frames = backlog.grow(growth_fps * duration_s)
+
+        self._heat(flows, duration_s)
+        for node in nodes.values():
+            node.build(duration_s)
+        self.time_s += duration_s
+        return Stretch(
+            duration_s=duration_s,
+            offered_fps=offered_fps,
+            flows=flows,
+            power_w=sum(node.board.power_w for node in nodes.values()),
+            waiting_frames=(waited_frames + backlog.waiting_frames) / 2,
+            dropped_frames=dropped_frames,
+        )
+
+    def _costs(self, duration_s: float) -> list[RouteCost]:
+        now_s, nodes = self.time_s, self._nodes
         paces = {name: node.pace(now_s, duration_s) for name, node in nodes.items()}
         rates = {name: node.bytes_per_s(now_s, duration_s) for name, node in nodes.items()}
 
         def path(sender: str, receiver: str) -> tuple[float, float]:
             return min(rates[sender], rates[receiver]), self._round_trip_ms(sender, receiver) / 1000
 
-        costs = [self._costing.cost(route, paces, path) for route in self._usable_routes()]
-        flows = solve(costs, offered_fps, self._head)
-        self._heat(flows, duration_s)
-        for node in nodes.values():
-            node.build(duration_s)
-        self.time_s += duration_s
-        return _Stretch(duration_s, flows, sum(node.board.power_w for node in nodes.values()))
+        return [self._costing.cost(route, paces, path) for route in self._usable_routes()]
 
     def _round_trip_ms(self, sender: str, receiver: str) -> float:
         return max(self._nodes[name].setup.round_trip_ms for name in (sender, receiver))
@@ -174,82 +238,3 @@ class SimulatedCluster:
             fps = sum(flow.fps for flow in flows if name in flow.cost.busy_s)
             air_rise_c = self.scenario.enclosure_c_per_w * (total_heat_w - node.board.heat_w)
             node.run(self.time_s, duration_s, demand, fps, air_rise_c)
-
-    def _whole_frames(self, counter: str, frames: float) -> int:
-        whole, self._unfinished[counter] = divmod(self._unfinished.get(counter, 0.5) + frames, 1)
-        return int(whole)
-
-    def _count(self, stretches: Sequence[_Stretch], offered_fps: float) -> Traffic:
-        period_s = self.scenario.period_s
-        traffic = Traffic()
-        for stretch in stretches:
-            for index, flow in enumerate(stretch.flows):
-                if frames := self._whole_frames(f"route {index}", flow.fps * stretch.duration_s):
-                    traffic += _traffic_of(flow, frames)
-        blocked_s = sum(s.duration_s for s in stretches if s.fps < offered_fps * (1 - 1e-6))
-        offered_frames = traffic.delivered_frames
-        if math.isfinite(offered_fps):
-            offered_frames = self._whole_frames("offered", offered_fps * period_s)
-        return replace(
-            traffic, window_s=period_s, offered_frames=offered_frames, blocked_s=blocked_s
-        )
-
-    def _outcome(self, stretches: Sequence[_Stretch], offered_fps: float) -> Outcome:
-        goal, period_s = self.scenario.goal, self.scenario.period_s
-        delivered = [
-            (flow.fps * stretch.duration_s, flow.latency_s)
-            for stretch in stretches
-            for flow in stretch.flows
-        ]
-        frames = sum(count for count, _ in delivered)
-        latency_ms = 1000 * sum(n * s for n, s in delivered) / frames if frames else None
-        wanted_fps = min(offered_fps, goal.target_fps or math.inf)
-        checks = []
-        if math.isfinite(wanted_fps):
-            checks.append(frames >= (1 - TARGET_TOLERANCE) * wanted_fps * period_s)
-        if goal.max_latency_ms is not None and wanted_fps:
-            checks.append(latency_ms is not None and latency_ms <= goal.max_latency_ms)
-        temperature_c = {name: node.board.temperature_c for name, node in self._nodes.items()}
-        return Outcome(
-            fps=frames / period_s,
-            wanted_fps=wanted_fps,
-            latency_ms=latency_ms,
-            power_w=sum(stretch.power_w * stretch.duration_s for stretch in stretches) / period_s,
-            target_met=all(checks) if checks else None,
-            temperature_c=temperature_c,
-            over_limit=max(temperature_c.values()) > self.scenario.temperature_limit_c,
-        )
-
-
-def _traffic_of(flow: RouteFlow, frames: int) -> Traffic:
-    stages = zip(flow.cost.route.stages, flow.cost.stages_s, flow.demands, strict=True)
-    paces = flow.cost.paces
-    return Traffic(
-        delivered_frames=frames,
-        latency_s=frames * flow.latency_s,
-        stages=tuple(
-            StageSample(
-                node=stage.node,
-                start=stage.start,
-                end=stage.end,
-                frames=frames,
-                compute_s=frames * lone_s / max(1.0, demand),
-                wall_s=frames * lone_s * paces[stage.node].stretch(demand),
-                slots=paces[stage.node].slots,
-            )
-            for stage, lone_s, demand in stages
-        ),
-        hops=tuple(
-            HopSample(
-                sender=hop.sender,
-                receiver=hop.receiver,
-                split=hop.split,
-                codec=hop.codec,
-                frames=frames,
-                wire_bytes=frames * hop.wire_bytes,
-                encode_s=frames * hop.encode_s,
-                decode_s=frames * hop.decode_s,
-            )
-            for hop in flow.cost.hops
-        ),
-    )

@@ -5,12 +5,14 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from placerd.core.objectives import RewardTerms, reward_terms
-from placerd.core.observation import Objective, Observation
+from placerd.core.objectives import RewardFunction, RewardTerms, reward_terms
+from placerd.core.observation import Objective, Observation, Traffic
 from placerd.core.plan import Plan
-from placerd.simulation.simulator.cluster import Outcome
+from placerd.simulation.simulator.cluster import Outcome, SimulatedCluster
 
 
 class SteppedCluster(Protocol):
@@ -26,6 +28,7 @@ class Step(Struct, frozen=True, kw_only=True):
     """At its end, since the start of the episode."""
     duration_s: float
     plan: Plan
+    """The last that was chosen, if a sudden backlog called for a second."""
     split: int | None
     outcome: Outcome
     reward: RewardTerms
@@ -41,6 +44,8 @@ class EpisodeSummary(Struct, frozen=True, kw_only=True):
     target_met_ratio: float | None
     seconds_over_limit: float
     reward: float
+    latency_p95_ms: float | None = None
+    """From a frame's arrival."""
 
     def merit(self, objective: Objective) -> float:
         """The objective's own unit, or its inverse, so that more is always better.
@@ -55,22 +60,48 @@ class EpisodeSummary(Struct, frozen=True, kw_only=True):
 
 
 def run_episode(
-    cluster: SteppedCluster, decide: Callable[[Observation], Plan], duration_s: float
+    cluster: SteppedCluster,
+    decide: Callable[[Observation], Plan],
+    duration_s: float,
+    own_reward: RewardFunction | None = None,
 ) -> Iterator[Step]:
+    """A step for each period."""
     observation = cluster.observe()
     started_s = observation.time_s
     while observation.time_s - started_s < duration_s - 1e-6:
-        plan = decide(observation)
-        outcome = cluster.step(plan)
+        plan, outcome, earlier_traffic = _run_period(cluster, decide, observation)
         before, observation = observation, cluster.observe()
+        period = replace(observation, traffic=earlier_traffic + observation.traffic)
         yield Step(
             time_s=observation.time_s - started_s,
             duration_s=observation.time_s - before.time_s,
             plan=plan,
             split=plan.split(observation.head),
             outcome=outcome,
-            reward=reward_terms(observation),
+            reward=_as_terms(own_reward(period)) if own_reward else reward_terms(period),
         )
+
+
+def _run_period(
+    cluster: SteppedCluster, decide: Callable[[Observation], Plan], observation: Observation
+) -> tuple[Plan, Outcome, Traffic]:
+    """Also returns the traffic that a decision in the middle of the period has taken."""
+    plan, traffic = decide(observation), Traffic()
+
+    def decide_again(sudden: Observation) -> Plan:
+        nonlocal plan, traffic
+        plan, traffic = decide(sudden), traffic + sudden.traffic
+        return plan
+
+    if isinstance(cluster, SimulatedCluster):
+        outcome = cluster.step(plan, decide_again)
+    else:
+        outcome = cluster.step(plan)
+    return plan, outcome, traffic
+
+
+def _as_terms(reward: float) -> RewardTerms:
+    return RewardTerms(objective=reward, rate_miss=0.0, latency_miss=0.0, heat=0.0)
 
 
 def summarise(steps: Sequence[Step]) -> EpisodeSummary:
@@ -78,9 +109,8 @@ def summarise(steps: Sequence[Step]) -> EpisodeSummary:
     seconds = [step.duration_s for step in steps]
     frames = [step.outcome.fps * step.duration_s for step in steps]
     wanted_frames = sum(step.outcome.wanted_fps * step.duration_s for step in steps)
-    useful_frames = sum(
-        min(o.fps, o.wanted_fps) * s for o, s in zip(outcomes, seconds, strict=True)
-    )
+    # A frame that waited is delivered in a later period than the one that wanted it.
+    useful_frames = min(sum(frames), wanted_frames)
     latencies_ms = [outcome.latency_ms or 0.0 for outcome in outcomes]
     met = [outcome.target_met for outcome in outcomes if outcome.target_met is not None]
     return EpisodeSummary(
@@ -91,4 +121,12 @@ def summarise(steps: Sequence[Step]) -> EpisodeSummary:
         target_met_ratio=statistics.fmean(met) if met else None,
         seconds_over_limit=sum(step.duration_s for step in steps if step.outcome.over_limit),
         reward=statistics.fmean([step.reward.total for step in steps], seconds),
+        latency_p95_ms=_percentile_ms([each for o in outcomes for each in o.latencies], 0.95),
     )
+
+
+def _percentile_ms(latencies: Sequence[tuple[float, float]], quantile: float) -> float | None:
+    if not any(frames for frames, _ in latencies):
+        return None
+    frames, ms = np.array(sorted(latencies, key=lambda pair: pair[1])).T
+    return float(ms[np.searchsorted(frames.cumsum(), quantile * frames.sum())])

@@ -116,7 +116,7 @@ class Costing:
         busy_s = {}
         for node, seconds in codec_s.items():
             busy_s[node] = compute_s.get(node, 0.0) + CODEC_CONTENTION * seconds
-            full_s = busy_s[node] / paces[node].full_gain
+            full_s = busy_s[node] / paces[node].full_gain / paces[node].share
             stall_s = self._stall_ratio * min(full_s, wire_s.get(node, 0.0))
             (limits_s if node in compute_s else intrusions_s)["cpu", node] = full_s + stall_s
             if paces[node].duty_ratio < 1:

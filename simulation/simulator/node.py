@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable
 
+from placerd.core.board import ClockRequest, Clocks
 from placerd.core.observation import NodeView
 from placerd.core.plan import Span
 from placerd.simulation.boards import PI5, BoardKind
@@ -23,6 +24,9 @@ MEMORY_PER_FILE_BYTE = 2.25
 # Assumed: the share of the CPUs that building takes from inference.
 BUILD_LOAD_RATIO = 0.3
 SPARE_SESSION_BYTES = 512 << 20
+# Assumed: how much of the time that they are granted other models use.
+OTHER_MODELS_USE_RATIO = 0.8
+SMALLEST_SHARE = 1e-3
 
 # A link's rate is averaged over the frames it carries; an idle one is only probed now and then.
 ESTIMATE_LAG_S = 1.0
@@ -77,6 +81,13 @@ class SimulatedNode:
         others = self.setup.other_load_ratio.at(now_s)
         return others + (1 - others) * BUILD_LOAD_RATIO if self._building_s else others
 
+    def set_clock(self, now_s: float, request: ClockRequest | None) -> None:
+        """The board runs at the highest level that any of its models asks for."""
+        if request and (others := self._others_clocks(now_s)):
+            clocks = {name: max(khz, others[name]) for name, khz in request.clocks.items()}
+            request = ClockRequest(clocks=clocks, busy=request.busy)
+        self.board.apply(now_s, request)
+
     def pace(self, now_s: float, duration_s: float) -> Pace:
         """The mean over the coming `duration_s`, in which the governor may have yet to rise."""
         kind, board = self.setup.kind, self.board
@@ -92,6 +103,7 @@ class SimulatedNode:
             slots=kind.slots,
             full_gain=self._slot_gain * board.speed_ratio(self._exponent, duration_s) / lone_ratio,
             duty_ratio=board.state.verdict.duty_ratio,
+            share=max(self.setup.share.at(now_s), SMALLEST_SHARE),
         )
 
     def run(
@@ -102,7 +114,8 @@ class SimulatedNode:
         if fps:
             self._frame_s = demand / fps
         others_ratio = self.other_load_ratio(now_s)
-        load_ratio = others_ratio + (1 - others_ratio) * self._busy_ratio
+        other_models = OTHER_MODELS_USE_RATIO * (1 - self.setup.share.at(now_s))
+        load_ratio = others_ratio + (1 - others_ratio) * min(1.0, self._busy_ratio + other_models)
         unbroken_s = max(self._frame_s if fps else 0.0, sum(self._building_s.values()))
         self.board.run(now_s, duration_s, load_ratio, air_rise_c, unbroken_s)
 
@@ -144,7 +157,7 @@ class SimulatedNode:
         else:
             self._reported, self._late_reports = self.board.state, 0
 
-    def view(self) -> NodeView:
+    def view(self, now_s: float) -> NodeView:
         return NodeView(
             board=self._reported,
             memory_budget_bytes=self.setup.kind.memory_bytes,
@@ -152,7 +165,13 @@ class SimulatedNode:
             slots=self.setup.kind.slots,
             ready_spans=tuple(self._sessions),
             stale=self._late_reports >= STALE_AFTER_REPORTS,
+            share=self.setup.share.at(now_s),
+            others_clocks=self._others_clocks(now_s),
         )
+
+    def _others_clocks(self, now_s: float) -> Clocks | None:
+        clock_ratio = self.setup.others_clock_ratio.at(now_s)
+        return self.board.spec.clocks_at(clock_ratio) if clock_ratio else None
 
     def _build_s(self, span: Span) -> float:
         memory_bytes = self._workload.costs.memory_bytes(*span)

@@ -22,6 +22,8 @@ class Pace(Struct, frozen=True):
     """The rate with a frame always waiting, over a lone frame's: slots, and the governor's rise."""
     duty_ratio: float = 1.0
     """The share of the time for which a power cap lets the worker work."""
+    share: float = 1.0
+    """The part of the node's capacity that other models leave."""
 
     def parallel_frames(self, demand: float) -> float:
         if demand >= self.full_gain - _ROUNDING:

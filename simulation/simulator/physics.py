@@ -6,6 +6,7 @@ import random
 from placerd.controllers.clocks.floor import Floor
 from placerd.controllers.guard import Guard
 from placerd.core.board import BoardState, Caps, ClockRequest, Reading, ThrottleReason
+from placerd.core.cost.estimators import WeightedMean
 from placerd.simulation.boards import DOMAIN, Cooling
 from placerd.simulation.simulator import fan
 from placerd.simulation.simulator.ondemand import Ondemand
@@ -48,7 +49,7 @@ class SimulatedBoard:
         self._floor_raised = False
         self._throttled: tuple[ThrottleReason, ...] = ()
         self._sagging_until_s = 0.0
-        self._load_ratio = 0.0
+        self._forget_means()
         self.power_w = self._rest_w
 
         cooling = setup.cooling
@@ -111,11 +112,12 @@ class SimulatedBoard:
     ) -> None:
         """Draw power and warm up, with `load_ratio` of the CPUs busy, `unbroken_s` at a time."""
         setup = self.setup
-        self._load_ratio = load_ratio
+        self._mean_load_ratio.add(load_ratio, elapsed_s)
         raised_ratio = self._governor.run(elapsed_s, load_ratio, unbroken_s)
         resting_w = self._draw_w(load_ratio, self._resting_khz)
         raised_w = self._draw_w(load_ratio, self._clock_khz)
         self.power_w = resting_w + (raised_w - resting_w) * raised_ratio
+        self._mean_power_w.add(self.power_w, elapsed_s)
         if self.power_w > setup.supply_w:
             self._sagging_until_s = now_s + elapsed_s + UNDER_VOLTAGE_S
 
@@ -138,6 +140,12 @@ class SimulatedBoard:
     def review(self, now_s: float) -> None:
         """Read the sensors and let the guard judge them."""
         self.state = self._sense(now_s)
+        self._forget_means()
+
+    def _forget_means(self) -> None:
+        """A reading gives the load and the power as means since the previous one."""
+        self._mean_load_ratio = WeightedMean(0.0, prior_weight=0.0, memory=math.inf)
+        self._mean_power_w = WeightedMean(self._rest_w, prior_weight=0.0, memory=math.inf)
 
     @property
     def _resting_khz(self) -> int:
@@ -182,12 +190,12 @@ class SimulatedBoard:
     def _sense(self, now_s: float) -> BoardState:
         noisy_c = self._noise.gauss(self._sensor_c, SENSOR_NOISE_C)
         shown_c = round(noisy_c / SENSOR_STEP_C) * SENSOR_STEP_C
-        load_ratio = min(1.0, max(0.0, self._noise.gauss(self._load_ratio, 0.01)))
+        load_ratio = min(1.0, max(0.0, self._noise.gauss(self._mean_load_ratio.value, 0.01)))
         has_clock = bool(self.spec.domains)
         actual_khz = self._clock_khz if self._governor.is_raised else self._resting_khz
         has_meter = self.setup.kind.has_meter
         if has_meter:
-            power_w = self.power_w * self._noise.gauss(1, METER_NOISE_RATIO)
+            power_w = self._mean_power_w.value * self._noise.gauss(1, METER_NOISE_RATIO)
         else:
             power_w = self.spec.power.power_w(self.clock_ratio if has_clock else 1.0, load_ratio)
         reading = Reading(

@@ -12,6 +12,7 @@ from placerd.agents.checkpoint import Checkpoint, CheckpointError, write_checkpo
 from placerd.agents.classic import PlannerPolicy, RandomPolicy
 from placerd.agents.dqn import DqnPolicy
 from placerd.agents.network import MAX_CORRECTION
+from placerd.core.observation import Goal
 from placerd.core.planner import Planner
 from placerd.simulation.held_out import evaluation_scenarios
 from placerd.simulation.simulator.cluster import SimulatedCluster
@@ -19,6 +20,7 @@ from placerd.simulation.simulator.episode import run_episode, summarise
 from placerd.simulation.traces import Trace
 from tests.support.marks import slow
 from tests.support.observations import make_observation
+from tests.support.scenarios import pis
 
 
 def run(policy, scenario, duration_s=60):
@@ -90,3 +92,11 @@ def test_deciding_and_supervising_a_learner_need_no_torch():
     )
 
     subprocess.run([sys.executable, "-P", "-c", code], check=True)
+
+
+@pytest.mark.parametrize("objective", ["throughput", *slow("latency"), "energy"])
+@pytest.mark.parametrize("fps", [0.0, 8.0], ids=["idle", "steady"])
+def test_once_settled_the_plan_changes_at_most_once_a_minute(objective, fps):
+    scenario = pis(goal=Goal(objective=objective), offered_fps=Trace((0.0, 3.0), (8.0, fps)))
+    steps = run(DqnPolicy(), scenario, 85)[25:]
+    assert sum(step.plan != after.plan for step, after in itertools.pairwise(steps)) <= 1

@@ -131,3 +131,9 @@ def test_a_mistake_is_named_without_a_traceback(tmp_path, arguments, status, wor
 
     assert (done.returncode, words in done.stderr) == (status, True), done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_training_takes_a_users_reward(tmp_path):
+    (tmp_path / "mine.py").write_text(f"{COUNTING_POLICY}\ndef seven(observation):\n    return 7\n")
+    (run,) = train(tmp_path, *SHORT, "--policy", "mine.py:Counting", "--reward", "mine.py:seven")
+    assert run["latest"]["reward"] == pytest.approx(7)

@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 from placerd.agents.checkpoint import read_checkpoint
+from placerd.agents.features import FEATURE_COUNT
 from placerd.agents.training.progress import EpisodeRecord
 from placerd.controllers.clocks.limits import SavedLimits
 from placerd.daemon.children.learner import LearningPolicy
@@ -31,7 +32,10 @@ def as_json(value):
 
 def assert_scores(checkpoint, name):
     scores = arrays("checkpoints/scores.npz")
-    np.testing.assert_allclose(checkpoint.network.q_values(scores["rows"]), scores[name], atol=1e-5)
+    rows = scores["rows"]
+    later = np.random.default_rng(0).normal(size=(len(rows), FEATURE_COUNT - rows.shape[1]))
+    for each in (rows, np.hstack((rows, later.astype(np.float32)))):
+        np.testing.assert_allclose(checkpoint.network.q_values(each), scores[name], atol=1e-5)
 
 
 @pytest.fixture
@@ -91,7 +95,10 @@ def test_a_checkpoint_keeps_what_training_needs_to_resume():
     stored = safetensors.numpy.load_file(TRAINED)
     moments = {name: array for name, array in stored.items() if name.startswith("exp_avg")}
     assert len(moments) == 12
-    np.testing.assert_equal(checkpoint.optimiser, moments)
+    for name, moment in moments.items():
+        kept, added = np.split(checkpoint.optimiser[name], [moment.shape[-1]], axis=-1)
+        np.testing.assert_equal(kept, moment)
+        assert not added.any()
 
 
 def test_a_training_log_is_read():

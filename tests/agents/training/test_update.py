@@ -5,7 +5,7 @@ import pytest
 
 from placerd.agents.checkpoint import Checkpoint, decode, encode
 from placerd.agents.features import FEATURE_COUNT
-from placerd.agents.training.replay import Replay, Transition
+from placerd.agents.training.replay import ComparisonReplay, Replay, Transition
 from placerd.agents.training.settings import UpdateSettings
 
 pytestmark = pytest.mark.torch
@@ -111,3 +111,20 @@ def test_numpy_and_pytorch_agree():
 
     assert corrections.abs().max() > 1e-3
     assert network.q_values(rows) == pytest.approx(q_values[0].tolist(), abs=1e-5)
+
+
+def test_comparisons_teach_a_rare_large_loss_that_no_single_period_shows():
+    """Jogging costs 0.1 in nine periods of ten, and saves 1.4 in the tenth."""
+    rows, rng = shortlist(hot=False), np.random.default_rng(0)
+    compared = ComparisonReplay(10, most_candidates=4, feature_count=FEATURE_COUNT)
+    for gain in [-0.1] * 9 + [1.4]:
+        compared.add(rows, np.array([0, gain], np.float32))
+    sprints = Replay(1, most_candidates=4, feature_count=FEATURE_COUNT)
+    sprints.add(Transition(rows, 0, 0.0, rows))
+    learner = double_dqn(untrained(), SETTINGS)
+
+    for number in range(200):
+        learner.update(sprints.sample(1, rng), compared.sample(256, rng), pace=1 - number / 200)
+
+    sprint, jog = learner.network().q_values(rows)
+    assert jog - sprint == pytest.approx(0.05, abs=0.02)

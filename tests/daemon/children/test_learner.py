@@ -11,7 +11,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from placerd.agents.checkpoint import SHIPPED_WEIGHTS, Checkpoint, encode
+from placerd.agents.checkpoint import SHIPPED_WEIGHTS, Checkpoint, encode, read_checkpoint
 from placerd.agents.online.online import MIN_WAIT_STEPS
 from placerd.agents.online.trial import Trial
 from placerd.core.board import Verdict
@@ -253,3 +253,24 @@ def test_a_real_daemon_saves_on_sigterm(tmp_path):
 
         assert daemon.stop() == 0
         assert saved.read_bytes() == encode(Checkpoint.untrained(np.random.default_rng(1)))
+
+
+@pytest.mark.parametrize("learned_from_shipped", [False, True])
+def test_newly_shipped_weights_get_a_trial_against_what_the_board_has_learned(
+    tmp_path, monkeypatch, learned_from_shipped
+):
+    shipped, saved = read_checkpoint(SHIPPED_WEIGHTS), tmp_path / CHECKPOINT_NAME
+    origin = shipped.origin_crc32 if learned_from_shipped else None
+    learned = Checkpoint(
+        Checkpoint.untrained(np.random.default_rng(1)).network, origin_crc32=origin
+    )
+    saved.write_bytes(encode(learned))
+    verdicts = iter([True, False])
+    monkeypatch.setattr(Trial, "challenger_won", property(lambda _: next(verdicts)))
+    monkeypatch.setattr(Trial, "gain", 0.1)
+    head = Head(tmp_path)
+
+    head.run(10)
+    head.policy.close()
+
+    assert saved.read_bytes() == encode(learned if learned_from_shipped else shipped)

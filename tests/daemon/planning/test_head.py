@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from placerd.core.board import Verdict
+from placerd.core.observation import Traffic
 from placerd.core.planner import Planner
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config, ControlConfig
@@ -100,3 +101,21 @@ def test_a_paused_head_still_paces_its_learning(head, monkeypatch):
     settings.paused = True
     head.step(1, settings, PROFILE, {"a": COOL}, ())
     assert [observation.time_s for observation in paced] == [0, 1]
+
+
+def test_a_sudden_backlog_prompts_one_decision_at_once(head):
+    settings, waiting = Settings(CONFIG), Traffic(window_s=0.5, offered_frames=9, backlog_frames=1)
+    decisions = []
+    for time_s, traffic in ((0, Traffic()), (1, Traffic()), (2, waiting), (2.5, waiting)):
+        head.add_traffic(traffic, time_s)
+        head.step(time_s, settings, PROFILE, {"a": COOL}, ())
+        decisions.append(head.decisions)
+    assert decisions == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(("objective", "raised"), [("latency", True), ("energy", False)])
+def test_for_energy_the_floor_stays_low_under_the_plans_ceiling(head, objective, raised):
+    config = replace(CONFIG, control=replace(CONFIG.control, objective=objective))
+    head.add_traffic(Traffic(window_s=1, offered_frames=9, delivered_frames=9), 0)
+    head.step(0, Settings(config), PROFILE, {"a": COOL}, ())
+    assert head.clock_request("a", 0).busy == raised

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from placerd.agents.training.runs import plan_runs
+from placerd.cli.evaluate import evaluate
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Goal
+from placerd.core.plan import Plan
 from placerd.simulation.boards import PI3
 from placerd.simulation.evaluation import rivals
 from placerd.simulation.evaluation.claims import check_claims
@@ -22,7 +25,8 @@ from placerd.simulation.evaluation.evaluation import (
 from placerd.simulation.evaluation.report import make_report, tables
 from placerd.simulation.evaluation.rivals import Entrant, RivalRun, simulate
 from placerd.simulation.evaluation.scores import Estimate, ScoredRun
-from placerd.simulation.simulator.episode import EpisodeSummary, summarise
+from placerd.simulation.simulator.cluster import SimulatedCluster
+from placerd.simulation.simulator.episode import EpisodeSummary, run_episode, summarise
 from placerd.simulation.traces import Trace
 from tests.support.scenarios import BLOCKS, pis
 from tests.support.system import PLACERD
@@ -264,3 +268,69 @@ def test_a_killed_evaluation_leaves_no_worker_behind(tmp_path):
 
     assert children
     wait_for(lambda: all(map(has_ended, children)))
+
+
+def test_static_is_one_plan_and_no_fixed_clock_on_its_routes_does_better():
+    scenario = pis(
+        goal=Goal(objective="energy"), offered_fps=Trace.evenly([2, 2, 2, 13, 13]), duration_s=15
+    )
+    steps = steps_of("static", scenario)
+    plan = steps[0].plan
+
+    def merit(khz):
+        held = Plan(plan.routes, {name: {"policy0": khz} for name in plan.clocks}, low_floor=True)
+        run = run_episode(SimulatedCluster(scenario, 0), lambda _: held, 15)
+        return summarise(list(run)).merit("energy")
+
+    assert all(step.plan == plan for step in steps)
+    assert summarise(steps).merit("energy") >= max(map(merit, range(600_000, 1_500_001, 100_000)))
+
+
+def test_untrained_chooses_as_the_planner_does():
+    scenario = pis(goal=Goal(objective="latency"), offered_fps=Trace.evenly([2, 15]), duration_s=8)
+    assert steps_of("untrained", scenario) == steps_of("planner", scenario)
+
+
+@pytest.mark.parametrize(
+    ("rival", "holds"),
+    [
+        (trials("deal", [10.2]), [True, True]),
+        (trials("deal", [10.05]), [True, False]),
+        (trials("untrained", [10.4]), [True, True]),
+        (trials("untrained", [10.1]), [True, None]),
+        (trials("static", [9.8]), [False]),
+    ],
+)
+def test_under_a_load_other_claims_apply(rival, holds):
+    findings = check_claims(trials("dqn", [10]) + rival, under_load=True)
+    assert [finding.holds for finding in findings] == holds
+
+
+def test_a_load_is_replayed_scored_with_a_users_reward_and_checked(tmp_path):
+    (tmp_path / "load.csv").write_text("time_s,fps\n0,40\n1,0\n2,0\n")
+    (tmp_path / "mine.py").write_text("def seven(observation):\n    return 7\n")
+    done = placerd_evaluate(
+        tmp_path,
+        *("--load", "load.csv", "--load-peak", "60", "--reward", "mine.py:seven"),
+        *("--policy", "dqn", "--policy", "deal", "--objective", "energy", "--check", "--json"),
+    )
+    report = json.loads(done.stdout)
+    for result in report["results"]:
+        assert 0 < result["delivered_ratio"] < 0.15
+        assert result["latency_p95_ms"] > result["latency_ms"]
+        assert result["reward"] == pytest.approx(7)
+    # Flat out, the DQN computes more frames than `deal`, so it cannot draw fewer watts.
+    assert done.returncode == 1
+    assert "for energy, watts is" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("--check", "--policy", "local"),
+        ("--load-peak", "2"),
+        ("--load", "held-out", "--load-peak", "nan"),
+    ],
+)
+def test_options_that_would_do_nothing_are_refused(arguments):
+    assert CliRunner().invoke(evaluate, arguments).exit_code == 2
