@@ -37,6 +37,8 @@ WINNING_GAIN = 1.15
 MIN_GAIN = 0.9
 # Of the cores. If other processes take more, wall times say more about them than about a setup.
 MAX_OTHERS_SHARE = 0.2
+# A lone frame cannot be timed on such a board, so a winner there needs this gain under load.
+BUSY_WINNING_GAIN = 1.3
 
 
 class Speed(NamedTuple):
@@ -58,10 +60,6 @@ class Gain(NamedTuple):
 
     loaded: float
     lone: float
-
-    @property
-    def overall(self) -> float:
-        return self.loaded * self.lone
 
 
 def race(graph: ModelGraph, usual: EngineSetup, contenders: Sequence[EngineSetup]) -> Race:
@@ -106,12 +104,12 @@ def judge(usual: RaceEntry, setup: EngineSetup, rounds: Sequence[Round]) -> Race
     gains = _gains(usual, setup, rounds)
     typical = Gain(*map(statistics.median, zip(*gains, strict=True)))
     # A long duel may have one bad round.
-    sure_gain = sorted(gain.overall for gain in gains)[len(gains) >= MAX_ROUNDS]
+    is_sure = _lost_rounds(usual, setup, rounds) <= (len(gains) >= MAX_ROUNDS)
     return RaceEntry(
         **asdict(setup),
         fps=usual.fps * typical.loaded,
         lone_ms=usual.lone_ms / typical.lone,
-        is_faster=sure_gain >= WINNING_GAIN and min(typical) >= MIN_GAIN,
+        is_faster=is_sure and (min(typical) >= MIN_GAIN or not _was_quiet(rounds)),
     )
 
 
@@ -133,6 +131,13 @@ def _was_quiet(rounds: Sequence[Round]) -> bool:
     return sum(each.was_quiet for each in rounds) >= MIN_ROUNDS
 
 
+def _lost_rounds(usual: EngineSetup, setup: EngineSetup, rounds: Sequence[Round]) -> int:
+    gains = _gains(usual, setup, rounds)
+    if _was_quiet(rounds):
+        return sum(gain.loaded * gain.lone < WINNING_GAIN for gain in gains)
+    return sum(gain.loaded < BUSY_WINNING_GAIN for gain in gains)
+
+
 def _gains(usual: EngineSetup, setup: EngineSetup, rounds: Sequence[Round]) -> list[Gain]:
     if _was_quiet(rounds):
         return [
@@ -140,16 +145,13 @@ def _gains(usual: EngineSetup, setup: EngineSetup, rounds: Sequence[Round]) -> l
             for each in rounds
             if each.was_quiet
         ]
-    # CPU time does not depend on who else wants the cores. Speed is taken to grow with the root of
-    # a frame's threads, which is near the 1.7 for two and 2.2 for four published for a Pi 5.
-    loaded_scale = _cores_used(setup) / _cores_used(usual)
-    lone_scale = math.sqrt(setup.lone_threads * setup.threads / usual.lone_threads / usual.threads)
+    # CPU time does not depend on who else wants the cores, but nor does it then show what a frame's
+    # threads waste. Speed is taken to grow with their root: on a Pi 5, four give 2.2 times one.
+    slots_ratio = setup.parallel_frames / usual.parallel_frames
+    loaded_scale = slots_ratio * math.sqrt(setup.threads / usual.threads)
+    lone_scale = math.sqrt(setup.lone_threads / usual.lone_threads)
     savings = (each.usual.cpu_s / each.contender.cpu_s for each in rounds)
     return [Gain(saving * loaded_scale, saving * lone_scale) for saving in savings]
-
-
-def _cores_used(setup: EngineSetup) -> int:
-    return min(setup.parallel_frames * setup.threads, len(os.sched_getaffinity(0)))
 
 
 def _duel(
@@ -171,8 +173,7 @@ def _duel(
         speeds = {stage: _speed(stage, reference.usual_frame) for stage in order}
         was_quiet = others_share() <= MAX_OTHERS_SHARE
         rounds.append(Round(speeds[yardstick], speeds[contender], was_quiet))
-        gains = _gains(yardstick.setup, setup, rounds)
-        has_lost = sum(gain.overall < WINNING_GAIN for gain in gains) > 1
+        has_lost = _lost_rounds(yardstick.setup, setup, rounds) > 1
         if len(rounds) >= MIN_ROUNDS and (has_lost or time.monotonic() > deadline_s):
             break
     return rounds

@@ -47,10 +47,13 @@ def test_rounds_beside_other_work_are_left_out_if_enough_were_quiet():
     assert (entry.fps, entry.lone_ms, entry.is_faster) == pytest.approx((200, 8, True))
 
 
-@pytest.mark.parametrize(("cpu", "is_faster"), [(1.0, False), (1.15, False), (2.0, True)])
-def test_on_a_busy_board_only_cpu_time_counts(cpu, is_faster):
+@pytest.mark.parametrize(
+    ("setup", "cpu", "is_faster"),
+    [(TWO_SLOTS, 1.2, False), (TWO_SLOTS, 1.4, True), (ONE_SLOT, 1.4, False), (ONE_SLOT, 2, True)],
+)
+def test_on_a_busy_board_only_cpu_time_counts(setup, cpu, is_faster):
     busy = rounds(*[(3.0, 3.0)] * 5, cpu=cpu, was_quiet=False)
-    assert judge(USUAL, TWO_SLOTS, busy).is_faster == is_faster
+    assert judge(USUAL, setup, busy).is_faster == is_faster
 
 
 def test_auto_takes_the_best_clear_winner_and_a_named_engine_its_best_setup():
