@@ -169,7 +169,10 @@ class StageCache:
         self.trim(wanted_bytes=self._build_bytes(span))
         stage = StageSession(self._graph, span, setup, providers=self._providers)
         with self._lock:
-            self._stages[span] = stage
+            former, self._stages[span] = self._stages.get(span), stage
+        if former:
+            del former  # Outside the lock, because it takes a while.
+            return_free_memory()
         return stage
 
     def _build_bytes(self, span: Span) -> int:

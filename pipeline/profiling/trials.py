@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import textwrap
-import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -74,18 +74,18 @@ def race_apart(
     graph: ModelGraph,
     usual: EngineSetup,
     contenders: Sequence[EngineSetup],
-    stop: threading.Event | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> Race:
     """A crash is the second engine's if the race then goes well without it."""
     whole = (0, graph.block_count)
     _require_memory(graph, whole, runs=2 * usual.parallel_frames)
     try:
-        result = _hold(graph, RaceTask(usual, tuple(contenders)), stop).race
+        result = _hold(graph, RaceTask(usual, tuple(contenders)), should_stop).race
     except _CrashError as crash:
         suspects = [setup for setup in contenders if setup.engine != usual.engine]
         if not suspects:
             raise
-        rest = race_apart(graph, usual, [s for s in contenders if s not in suspects], stop)
+        rest = race_apart(graph, usual, [s for s in contenders if s not in suspects], should_stop)
         entry = disqualified(suspects[0], f"{TITLES[suspects[0].engine]} failed: {crash}")
         result = replace(rest, entries=(*rest.entries, entry))
     assert result
@@ -93,12 +93,15 @@ def race_apart(
 
 
 def check_apart(
-    graph: ModelGraph, span: Span, setup: EngineSetup, stop: threading.Event | None = None
+    graph: ModelGraph,
+    span: Span,
+    setup: EngineSetup,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> str | None:
     """Why this setup must not run these blocks, or None if it may."""
     _require_memory(graph, span, runs=1 + setup.parallel_frames)
     try:
-        return _brief(_hold(graph, CheckTask(span, setup), stop).fault)
+        return _brief(_hold(graph, CheckTask(span, setup), should_stop).fault)
     except _CrashError as crash:
         return f"{TITLES[setup.engine]} failed: {crash}"
 
@@ -114,7 +117,9 @@ def _require_memory(graph: ModelGraph, span: Span, *, runs: int) -> None:
         raise NoOutcomeError(f"it needs {needed_mb} MB of memory, and {free_mb} MB are free")
 
 
-def _hold(graph: ModelGraph, task: RaceTask | CheckTask, stop: threading.Event | None) -> Outcome:
+def _hold(
+    graph: ModelGraph, task: RaceTask | CheckTask, should_stop: Callable[[], bool]
+) -> Outcome:
     file = graph.package.file
     trial = Trial(
         task=task,
@@ -132,7 +137,7 @@ def _hold(graph: ModelGraph, task: RaceTask | CheckTask, stop: threading.Event |
             with theirs:
                 process = spawn(f"{__package__}.trial_main", theirs.fileno(), [file.fileno()])
             channel.send(trial)
-            _wait(process, HUNG_AFTER_S + HUNG_AFTER_RUNS * run_s, stop or threading.Event())
+            _wait(process, HUNG_AFTER_S + HUNG_AFTER_RUNS * run_s, should_stop)
             outcome = channel.receive(Outcome)
     except OSError as error:
         raise NoOutcomeError(f"its process did not start: {error.strerror}") from error
@@ -143,13 +148,16 @@ def _hold(graph: ModelGraph, task: RaceTask | CheckTask, stop: threading.Event |
     return outcome
 
 
-def _wait(process: "subprocess.Popen[bytes]", patience_s: float, stop: threading.Event) -> None:
+def _wait(
+    process: "subprocess.Popen[bytes]", patience_s: float, should_stop: Callable[[], bool]
+) -> None:
     try:
         # Counted in polls, so that a pause of the whole service is not taken for a hang.
         for _ in range(int(patience_s / POLL_S)):
             if process.poll() is not None:
                 return
-            if stop.wait(POLL_S):
+            time.sleep(POLL_S)
+            if should_stop():
                 raise NoOutcomeError("it was called off")
             if available_bytes() < 2 * RESERVE_BYTES:
                 raise NoOutcomeError("memory ran short")

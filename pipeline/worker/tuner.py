@@ -33,7 +33,7 @@ NOT_INSTALLED = "OpenVINO is not installed"
 SETTLE_S = 0.5
 # With a named engine, a new stage waits this long for its check before it starts on ONNX Runtime.
 MAX_WAIT_FOR_CHECK_S = 5.0
-# A race that was held beside other work is held once more, when the load average has fallen.
+# A race that was skipped, or held beside other work, gets one more try when the load is this low.
 QUIET_LOAD_PER_CORE = 0.15
 LOOK_FOR_QUIET_EVERY_S = 60.0
 
@@ -138,7 +138,7 @@ class Tuner:
         try:
             async with self._context.trials.checking:
                 fault = await asyncio.to_thread(
-                    check_apart, self._graph, span, setup, self._stopped
+                    check_apart, self._graph, span, setup, self._stopped.is_set
                 )
         except NoOutcomeError as error:
             self.reject(span, setup, f"there was no check, because {error}")
@@ -160,10 +160,10 @@ class Tuner:
                 log.warning("%s: %s", self._graph.name, self._no_race)
             self._is_racing = False
             self._on_change()
-        if self._found.race and not self._found.race.was_quiet:
+        if not (self._found.race and self._found.race.was_quiet):
             await _until_quiet()
             with contextlib.suppress(NoOutcomeError):
-                if (again := await self._race()).was_quiet:
+                if (again := await self._race()).was_quiet or not self._found.race:
                     await self._adopt(again)
                     self._on_change()
 
@@ -172,20 +172,38 @@ class Tuner:
         async with turns.racing:
             while True:
                 await asyncio.sleep(SETTLE_S)
-                if turns.is_timing or turns.checking.locked() or self._context.orders.shedding:
-                    continue
-                stop = turns.stop_race = threading.Event()
-                try:
-                    return await asyncio.to_thread(
-                        race_apart, self._graph, self.usual, self._contenders, stop
-                    )
-                except NoOutcomeError:
-                    if not stop.is_set():
-                        raise
-                finally:
-                    stop.set()
+                if self._must_rest:
+                    raise NoOutcomeError("the board is at its limit of heat or power")
+                if not (turns.is_timing or turns.checking.locked()) and (
+                    race := await self._race_unless_called_off()
+                ):
+                    return race
+
+    async def _race_unless_called_off(self) -> Race | None:
+        stop = self._context.trials.stop_race = threading.Event()
+
+        def should_stop() -> bool:
+            if self._must_rest:
+                stop.set()
+            return stop.is_set()
+
+        try:
+            return await asyncio.to_thread(
+                race_apart, self._graph, self.usual, self._contenders, should_stop
+            )
+        except NoOutcomeError:
+            if stop.is_set():
+                return None
+            raise
+        finally:
+            stop.set()
+
+    @property
+    def _must_rest(self) -> bool:
+        return self._context.orders.shedding or bool(self._context.allowance.cores)
 
     async def _adopt(self, race: Race) -> None:
+        self._no_race = None
         self._found.note_race(race, (0, self._graph.block_count))
         await asyncio.to_thread(self._found.save)
         for note in dict.fromkeys(entry.note for entry in race.entries if entry.note):

@@ -1,5 +1,4 @@
 import json
-import threading
 
 import psutil
 import pytest
@@ -48,10 +47,8 @@ def test_an_engine_that_hangs_has_a_fault(graph, tmp_path, monkeypatch):
 
 
 def test_a_trial_that_is_called_off_says_nothing_about_the_engine(graph):
-    stop = threading.Event()
-    stop.set()
     with pytest.raises(NoOutcomeError, match="called off"):
-        race_apart(graph, USUAL, [OPENVINO], stop)
+        race_apart(graph, USUAL, [OPENVINO], lambda: True)
     assert trial_processes() == []
 
 

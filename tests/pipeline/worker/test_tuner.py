@@ -9,7 +9,7 @@ import pytest
 
 from placerd.core.plan import Route
 from placerd.pipeline import FrameError
-from placerd.pipeline.protocol.messages import Trying
+from placerd.pipeline.protocol.messages import ModelOrders, ModelSettings, Trying
 from tests.support import engines, models
 from tests.support.models import assert_same_outputs, random_frame
 from tests.support.waiting import wait_for
@@ -71,6 +71,38 @@ def test_frames_flow_through_the_race_and_move_to_its_winner_once_for_all(
     assert_right_answers(head, path)
     assert engines_given_frames(head, since) == {"openvino"}
     assert {r.status.engine for r in head.own_reports(since) if r.status} == {won.engine}
+
+
+def trials_of(rig):
+    return psutil.Process(rig.child.pid).children()
+
+
+def test_a_race_that_hangs_holds_up_no_frame_and_ends_when_the_board_is_too_hot(
+    start, path, tmp_path, monkeypatch
+):
+    engines.alter_openvino(monkeypatch, tmp_path, "time.sleep(1000)")
+    head = start("head", model=path, threads=None)
+    own_status(head, lambda status: status.engine.is_racing and trials_of(head))
+    assert_right_answers(head, path)
+    head.order(shedding=True)
+    status = own_status(head, lambda status: not status.engine.is_racing)
+    assert "limit of heat or power" in status.engine.notes[0]
+    assert trials_of(head) == []
+    assert not (head.state_dir / "engines").exists()
+
+
+@pytest.mark.slow
+def test_two_models_race_one_after_the_other(start, path, tmp_path):
+    head = start("head", model=path, threads=None)
+    other = ModelSettings(path=str(models.tiny_cnn(tmp_path / "other.onnx", seed=1)))
+    head.order(models=head.orders.models | {"other": ModelOrders(settings=other)})
+
+    def both_have_raced():
+        assert not head.child.pid or len(trials_of(head)) <= 1
+        statuses = [model.status for model in head.report.models.values()]
+        return sum(bool(status and status.engine.race) for status in statuses) == 2
+
+    wait_for(both_have_raced)
 
 
 def test_a_number_of_threads_means_onnx_runtime_and_no_race(start, path):
