@@ -18,6 +18,7 @@ from placerd.pipeline.protocol.description import OutputLayout
 
 # A box given in fractions of the input may reach past its edge, but not this far.
 MAX_FRACTION = 2.0
+MAX_USUAL_FRACTION = 0.6
 # YOLOX gives sizes as logarithms. This one would be 8,800 pixels at the finest stride.
 MAX_LOGARITHM = 7.0
 
@@ -53,7 +54,7 @@ def read_candidates(
     try:
         found = _READERS[layout](output, min_score)
         sizes = found.corners[:, 2:] - found.corners[:, :2]
-        finite = np.isfinite(sizes.sum(axis=1) + found.extras.sum(axis=1))
+        finite = np.isfinite(np.concatenate([sizes, found.extras], axis=1)).all(axis=1)
         (likely,) = np.nonzero(finite & (found.scores >= min_score))
         _check_sizes(sizes[likely], output)
     except _MisfitError as reason:
@@ -66,8 +67,10 @@ def _yolov8(output: DetectorOutput, min_score: float) -> Candidates:
     rows = output.table.T if output.is_transposed else output.table
     if output.rows_per_cell(len(rows)) == 3:
         raise _MisfitError("it has three rows for each cell")
-    found, seen = _scored_by_class(output, rows, min_score, first_class=4)
-    return _in_pixels(found, seen, output, len(rows))
+    found = _scored_by_class(output, rows, min_score, first_class=4)
+    # RT-DETR gives fractions too, but of a stretched picture, and has no cells.
+    has_cells = output.is_transposed or output.rows_per_cell(len(rows)) == 1
+    return _in_pixels(found, rows, output, may_be_fractions=has_cells)
 
 
 def _yolov5(output: DetectorOutput, min_score: float) -> Candidates:
@@ -76,8 +79,10 @@ def _yolov5(output: DetectorOutput, min_score: float) -> Candidates:
         raise _MisfitError("it has a column for each box")
     # A model with one class may leave out that class's score.
     first_class = 5 if output.table.shape[1] - output.extra_count > 5 else 4
-    found, seen = _scored_by_class(output, output.table, min_score, first_class)
-    return _in_pixels(found, seen, output, len(output.table))
+    found = _scored_by_class(output, output.table, min_score, first_class)
+    # With one row for each cell, small numbers are more likely to be YOLOX's.
+    has_anchors = output.rows_per_cell(len(output.table)) == 3
+    return _in_pixels(found, output.table, output, may_be_fractions=has_anchors)
 
 
 def _yolox(output: DetectorOutput, min_score: float) -> Candidates:
@@ -91,13 +96,13 @@ def _yolox(output: DetectorOutput, min_score: float) -> Candidates:
     rows, cells = output.table[likely], cells[likely]
     rows[:, :2] = (rows[:, :2] + cells[:, :2]) * cells[:, 2:]
     rows[:, 2:4] = np.exp(rows[:, 2:4]) * cells[:, 2:]
-    return _scored_by_class(output, rows, min_score, first_class=5)[0]
+    return _scored_by_class(output, rows, min_score, first_class=5)
 
 
 def _final_rows(output: DetectorOutput, min_score: float) -> Candidates:
     """Corners, score and class. An oriented box has its centre and size instead of corners."""
-    found, seen = _with_class_numbers(output, min_score)
-    if 0 < _extent(seen) <= MAX_FRACTION:
+    found = _with_class_numbers(output, min_score)
+    if 0 < _extent(found, output.table) <= MAX_FRACTION:
         raise _MisfitError("every box is a speck in the corner")
     return replace(found, corners=_corners(found.corners)) if output.form.oriented else found
 
@@ -105,11 +110,11 @@ def _final_rows(output: DetectorOutput, min_score: float) -> Candidates:
 def _rt_detr(output: DetectorOutput, min_score: float) -> Candidates:
     """Centre and size in fractions, then score and class, or in older exports all scores."""
     if output.table.shape[1] == 6 and has_class_numbers(output.table):
-        found, seen = _with_class_numbers(output, min_score)
+        found = _with_class_numbers(output, min_score)
         found = replace(found, corners=_corners(found.corners))
     else:
-        found, seen = _scored_by_class(output, output.table, min_score, first_class=4)
-    if _extent(seen) > MAX_FRACTION:
+        found = _scored_by_class(output, output.table, min_score, first_class=4)
+    if _extent(found, output.table) > MAX_FRACTION:
         raise _MisfitError("its boxes are not fractions of the input")
     return replace(found, corners=found.corners * np.tile(output.input_size, 2))
 
@@ -126,8 +131,7 @@ _READERS = {
 
 def _scored_by_class(
     output: DetectorOutput, rows: Array, min_score: float, first_class: int
-) -> tuple[Candidates, Array]:
-    """The likely boxes, and the first four values of the rows that were checked."""
+) -> Candidates:
     end = rows.shape[1] - output.extra_count
     class_count, named_count = end - first_class, output.form.class_count
     if class_count < 1:
@@ -147,44 +151,49 @@ def _scored_by_class(
         _check_scores(np.concatenate([by_class, sample(rows)[:, first_class:end]]))
         scores *= likely[:, 4]
     corners = _corners(likely[:, :4])
-    found = Candidates(corners, scores, by_class.argmax(axis=1), likely[:, end:], class_count)
-    return found, np.concatenate([likely[:, :4], sample(rows)[:, :4]])
+    return Candidates(corners, scores, by_class.argmax(axis=1), likely[:, end:], class_count)
 
 
-def _with_class_numbers(output: DetectorOutput, min_score: float) -> tuple[Candidates, Array]:
-    """The likely boxes, and the first four values of the rows that were checked."""
+def _with_class_numbers(output: DetectorOutput, min_score: float) -> Candidates:
     rows, width = output.table, 6 + output.extra_count
     # With no metadata, several more values can be left aside, but a lone one may be an angle.
     if rows.shape[1] != width and (output.extra_count or rows.shape[1] < 8):
         raise _MisfitError(f"its rows have {rows.shape[1]} values, not {width}")
     likely = rows[rows[:, 4] >= min_score]
     # Some exporters pad with rows of -1.
-    seen = np.concatenate([likely, sample(rows)])
-    seen = seen[seen[:, 4] != -1]
-    _check_scores(seen[:, 4])
+    _check_scores(rows[rows[:, 4] != -1, 4])
     classes = likely[:, 5]
     max_class = (output.form.class_count or 1 << 24) - 1
     if not has_class_numbers(rows) or ((classes < 0) | (classes > max_class)).any():
         raise _MisfitError("the sixth value of a row is not one of the model's classes")
-    found = Candidates(likely[:, :4], likely[:, 4], classes.astype(int), likely[:, 6:], None)
-    return found, seen[:, :4]
+    return Candidates(likely[:, :4], likely[:, 4], classes.astype(int), likely[:, 6:], None)
 
 
 def _in_pixels(
-    found: Candidates, seen: Array, output: DetectorOutput, row_count: int
+    found: Candidates, rows: Array, output: DetectorOutput, *, may_be_fractions: bool
 ) -> Candidates:
     """Models converted from TensorFlow Lite give fractions of the input instead."""
-    extent = _extent(seen)
-    # RT-DETR gives fractions too, but of a stretched picture, and has no cells.
-    if 0 < extent <= MAX_FRACTION and (output.is_transposed or output.rows_per_cell(row_count)):
+    sizes = found.corners[:, 2:] - found.corners[:, :2]
+    usual_sizes = sample(rows)[:, 2:4]
+    if (sizes > MAX_LOGARITHM).any() or (usual_sizes > MAX_LOGARITHM).any():
+        return found
+    extent = _extent(found, rows)
+    if 0 < extent <= MAX_FRACTION and may_be_fractions and not _are_logarithms(usual_sizes):
         extras = found.extras
         if shape := output.form.keypoint_shape:
             extras = extras * np.tile([*output.input_size, 1][: shape[1]], shape[0])
         return replace(found, corners=found.corners * np.tile(output.input_size, 2), extras=extras)
-    has_logarithms = output.rows_per_cell(row_count) == 1 and seen[:, 2:].max() <= MAX_LOGARITHM
-    if extent > 0 and (extent <= MAX_FRACTION or has_logarithms):
+    may_be_yolox = output.rows_per_cell(len(rows)) == 1 and not output.is_transposed
+    # One tiny object among rows of zeros may be just that.
+    are_specks = len(sizes) and (extent <= MAX_FRACTION or np.median(np.abs(usual_sizes)) > 0)
+    if extent > 0 and (may_be_yolox or are_specks):
         raise _MisfitError("every box is a speck")
     return found
+
+
+def _are_logarithms(sizes: Array) -> bool:
+    """As fractions, some would be below 0, or the finest cells' boxes would fill the picture."""
+    return bool((sizes < 0).any() or (len(sizes) and np.median(sizes) > MAX_USUAL_FRACTION))
 
 
 def _check_scores(scores: Array) -> None:
@@ -207,8 +216,10 @@ def _check_sizes(sizes: Array, output: DetectorOutput) -> None:
         raise _MisfitError("every box is a speck")
 
 
-def _extent(boxes: Array) -> float:
-    """The largest number in any box."""
+def _extent(found: Candidates, rows: Array) -> float:
+    """The largest number in any likely box, or in a sample of the others."""
+    some = sample(rows)
+    boxes = np.concatenate([found.corners, some[some[:, 4] != -1, :4]])
     return float(np.abs(boxes[np.isfinite(boxes)]).max(initial=0))
 
 

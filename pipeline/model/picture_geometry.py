@@ -22,10 +22,11 @@ class Placement:
 
     def to_source(self, boxes: Array, *, clip: bool = True) -> Array:
         """Boxes or points in the input's pixels as in the picture's, cut off at its edges."""
-        source, target = np.reshape(self.source, (2, 2)), np.reshape(self.target, (2, 2))
-        corners = np.reshape(boxes, (-1, 2)) - target[0]
-        corners = source[0] + corners * (source[1] - source[0]) / (target[1] - target[0])
-        return np.reshape(corners.clip(source[0], source[1]) if clip else corners, np.shape(boxes))
+        start, end, target_start, target_end = np.array(self.source + self.target).reshape(4, 2)
+        given = np.asarray(boxes)
+        points = (given.reshape(-1, 2) - target_start) * (end - start) / (target_end - target_start)
+        points += start
+        return (np.minimum(np.maximum(points, start), end) if clip else points).reshape(given.shape)
 
 
 def place(

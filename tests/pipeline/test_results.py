@@ -57,6 +57,16 @@ def yolox():
     )
 
 
+def yolox_in_its_cells():
+    """Each thing is in the coarse cell that holds its centre, so no value reaches 2."""
+    rows = np.tile([0.5, 0.5, 0.7, 0.7, 1e-4, 0.9, 0.8, 0.7], (len(CELLS), 1))
+    for thing in THINGS:
+        box = centre_and_size(detectors.corners(thing, top=0)) / 32
+        cell = CELLS.tolist().index([*box[:2] // 1, 32])
+        rows[cell] = *box[:2] % 1, *np.log(box[2:]), thing["score"], *np.eye(3)[thing["class"]]
+    return rows
+
+
 def deepstream():
     rows = by_class()
     corners = [rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2]
@@ -119,6 +129,7 @@ def test_an_open_size_comes_from_the_metadata(run):
     [
         by_class().T,
         in_fractions(by_class()).T,
+        in_fractions(v5()),
         v5(),
         with_objectness(by_class()),
         np.insert(by_class(), 4, 1, axis=1),
@@ -129,6 +140,7 @@ def test_an_open_size_comes_from_the_metadata(run):
     ids=[
         "yolov8",
         "fractions",
+        "yolov5-fractions",
         "yolov5",
         "decoded-yolox",
         "yolov6",
@@ -148,6 +160,7 @@ def test_without_metadata_a_shape_that_settles_the_layout_is_enough(run, output)
         ("yolov8", in_fractions(by_class())),
         ("yolov8", noisy(by_class())),
         ("yolox", yolox()),
+        ("yolox", yolox_in_its_cells()),
         ("deepstream", deepstream()),
         ("end-to-end", final(1000)),
         ("rt-detr", rt_detr()),
@@ -195,6 +208,8 @@ def test_yolox_is_noticed_even_when_it_finds_nothing(run):
         ("auto", (by_class() * [1, 1, 1e-3, 1e-3, 1, 1, 1]).T, "speck"),
         ("yolov8", v5(), "three rows for each cell"),
         ("yolov5", by_class().T, "a column for each box"),
+        ("yolov5", yolox_in_its_cells(), "speck"),
+        ("yolov8", yolox_in_its_cells(), "speck"),
         ("yolox", v5(), "a row for each cell"),
         ("yolox", with_objectness(by_class()), "already in pixels"),
         ("rt-detr", final(300), "not fractions"),
