@@ -12,6 +12,7 @@ import socket
 import socketserver
 import struct
 import threading
+import time
 from urllib.request import parse_http_list, parse_keqv_list
 
 import av
@@ -134,15 +135,23 @@ def _pieces(transport_stream):
     return [transport_stream[at : at + size] for at in range(0, len(transport_stream), size)]
 
 
+def _frames(transport_stream):
+    with av.open(io.BytesIO(transport_stream)) as container:
+        starts = [packet.pos for packet in container.demux(video=0) if packet.size]
+    return [transport_stream[a:b] for a, b in itertools.pairwise([0, *starts[1:], None])]
+
+
 class RtspCamera(Camera):
     """Serves H.264 of one colour, or the MPEG-TS in `video`, in RTP (RFC 2326).
 
+    With `fps`, it sends that many frames a second, and otherwise 50 packets.
     Asked for TCP, one that has only UDP answers with `tcp_refusal`: an error, or 200 and UDP.
     """
 
-    def __init__(self, colour=None, *, video=None, tcp_refusal=None, **options):
+    def __init__(self, colour=None, *, video=None, fps=None, tcp_refusal=None, **options):
         super().__init__(_RtspHandler, **options)
-        self.video = video or write_video(io.BytesIO(), [colour] * 500, format="mpegts").getvalue()
+        video = video or write_video(io.BytesIO(), [colour] * 500, format="mpegts").getvalue()
+        self.bursts, self.period_s = (_frames(video), 1 / fps) if fps else (_pieces(video), 0.02)
         self.tcp_refusal = tcp_refusal
         self.connection = None
         self.transport = None
@@ -182,13 +191,21 @@ class _RtspHandler(socketserver.StreamRequestHandler):
         return 200, f"Session: 1\r\nTransport: {camera.transport}", ""
 
     def _play(self):
-        port = re.search(r"client_port=(\d+)", self.server.transport)
+        camera, numbers = self.server, itertools.count()
+        port = re.search(r"client_port=(\d+)", camera.transport)
+        started_s = time.monotonic()
         with socket.socket(type=socket.SOCK_DGRAM) as udp:
-            for number, piece in enumerate(_pieces(self.server.video)):
-                packet = struct.pack("!BBHII", 0x80, 33, number, 3600 * number, 1) + piece
+            for beat, burst in enumerate(camera.bursts, 1):
+                packets = [
+                    struct.pack("!BBHII", 0x80, 33, next(numbers) & 0xFFFF, 3600 * beat, 1) + piece
+                    for piece in _pieces(burst)
+                ]
                 if port:
-                    udp.sendto(packet, ("127.0.0.1", int(port[1])))
+                    for packet in packets:
+                        udp.sendto(packet, ("127.0.0.1", int(port[1])))
                 else:
-                    self.wfile.write(struct.pack("!cBH", b"$", 0, len(packet)) + packet)
-                if self.server.closed.wait(0.02):
+                    self.wfile.write(
+                        b"".join(struct.pack("!cBH", b"$", 0, len(p)) + p for p in packets)
+                    )
+                if camera.closed.wait(started_s + beat * camera.period_s - time.monotonic()):
                     return

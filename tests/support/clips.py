@@ -1,12 +1,15 @@
 """Synthetic camera footage: a photograph, with noise, changing light, a clock and visitors."""
 
+import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from tests.support.resnet import cat_picture, coffee_picture
+from placerd.support.files import replacing
+from tests.support.resnet import CACHE, cat_picture, coffee_picture
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,29 @@ def write_clip(path, frames, *, fps, **options):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         container.mux(stream.encode())
     return path
+
+
+def cached_clip(name, make_frames, *, fps):
+    """The path of an MP4 that is made once, for as long as this file stays as it is."""
+    path = CACHE / f"clips-{zlib.crc32(Path(__file__).read_bytes()):08x}" / f"{name}.mp4"
+    if not path.exists():
+        with replacing(path, sync=False) as draft:
+            write_clip(draft, make_frames(), fps=fps)
+    return path
+
+
+def repeated(clip, target, *, seconds, **options):
+    """A clip over and over for that long, without encoding it again."""
+    with av.open(target, "w", **options) as output:
+        stream, offset_s = None, 0
+        while offset_s < seconds:
+            with av.open(clip) as once:
+                video = once.streams.video[0]
+                stream = stream or output.add_stream_from_template(video)
+                for packet in once.demux(video):
+                    if packet.size:
+                        packet.pts = packet.dts = packet.pts + round(offset_s / video.time_base)
+                        packet.stream = stream
+                        output.mux(packet)
+                offset_s += video.duration * video.time_base
+    return target
