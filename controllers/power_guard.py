@@ -64,8 +64,9 @@ class PowerGuard:
 
         aim_w, spare_w = AIM_RATIO * cap_w, self._credit_j / self._tick_s
         self._choose_level(aim_w, spare_w, reading.load_ratio)
-        # The worker hears of its share a moment late, and spending all at once would then ring.
-        duty_ratio = self._duty_within(aim_w + spare_w / 2)
+        # Credit is kept for what cannot be put off. Debt is paid by halves, because the worker
+        # hears of its share a moment late.
+        duty_ratio = self._duty_within(aim_w + min(0.0, spare_w) / 2)
         least_heat = MIN_WORK_RATIO * cap_w / estimate.dynamic_w
         return self._verdict(
             duty_ratio=1.0
