@@ -107,7 +107,7 @@ test-git-install: system-packages $(DEV) ## The committed tree: pip install from
 	$(BIN)/pytest -m slow tests/test_packaging.py $(ARGS)
 
 test-boards: system-packages $(DEV) ## The guard under random loads, and restoring after random kills
-	$(BIN)/pytest -m slow -s tests/controllers $(ARGS)
+	$(BIN)/pytest -m slow -s tests/controllers tests/simulation/test_power_cap.py $(ARGS)
 
 test-cortex-a72: $(DEV) ## The Arm wheels, on an emulated Pi 4 CPU
 	@.ci/system-packages $(SYSTEM_PACKAGES) qemu-user-static

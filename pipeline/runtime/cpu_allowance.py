@@ -36,10 +36,14 @@ class CpuAllowance:
             while self.cores and (rest_s := self._rest_s(self.cores)) > 0:
                 self._changed.wait(rest_s)
             self._running += 1
+        started_s, used_s = time.monotonic(), time.process_time()
         try:
             return work()
         finally:
+            # While a frame waited for a core, something else kept that core busy.
+            waited_s = time.monotonic() - started_s - (time.process_time() - used_s)
             with self._changed:
+                self._debt_s += max(0.0, waited_s)
                 self._running -= 1
                 self._ended_s = time.monotonic()
                 self._changed.notify_all()
