@@ -13,7 +13,7 @@ from placerd.agents.history import RewardMeter
 from placerd.agents.training.progress import EpisodeRecord, EpisodeTally
 from placerd.agents.training.trainee import Trainee
 from placerd.controllers.board import Board
-from placerd.core.board import ClockRequest
+from placerd.core.board import Caps, ClockRequest
 from placerd.core.errors import PlacerdError
 from placerd.core.objectives import RewardFunction
 from placerd.core.observation import Goal
@@ -47,7 +47,9 @@ def train_live(
 @contextlib.contextmanager
 def _guarded_board(config: Config) -> Iterator[GuardLoop]:
     config.node.runtime_dir.mkdir(mode=0o750, parents=True, exist_ok=True)
-    with Board(runtime_dir=config.node.runtime_dir, **asdict(config.hardware)) as board:
+    hardware = asdict(config.hardware)
+    caps = Caps(max_power_w=hardware.pop("max_power_w"))
+    with Board(runtime_dir=config.node.runtime_dir, **hardware) as board:
         if not board.spec.domains:
             causes = " ".join(map(str, board.problems))
             raise PlacerdError(f"there is no clock here that placerd can set. {causes}")
@@ -58,6 +60,7 @@ def _guarded_board(config: Config) -> Iterator[GuardLoop]:
             limit_c=config.control.temperature_limit_c,
             now_s=time.monotonic(),
             on_tick=lambda _now_s: None,
+            caps=lambda: caps,
         )
         guard.sleeper.start()
         try:

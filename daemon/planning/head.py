@@ -145,7 +145,7 @@ class HeadPlanner:
     def _observe(
         self, now_s: float, settings: Settings, profile: ModelProfile, links: tuple[Link, ...]
     ) -> Observation:
-        traffic, self._traffic = self._traffic, Traffic()
+        traffic, self._traffic = self._traffic.within(settings.max_fps(self._model)), Traffic()
         self.observation = Observation(
             time_s=now_s,
             head=self._node,
