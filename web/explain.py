@@ -76,8 +76,9 @@ def _limit(predicted: Prediction, plan: PlanStatus, status: Status) -> str:
         "heat": f"any faster, {hottest.node} would pass {hottest.temperature_limit_c:g} °C",
         "memory": "a faster one does not fit in memory",
     }
-    cause = causes.get(predicted.bottleneck, "a limit in the config allows no more")
-    return f"This plan gives {pace}: {cause}."
+    if capped := [board.node for board in boards if board.capped_by]:
+        causes["compute"] = causes["heat"] = f"a cap on {capped[0]}'s power or clock allows no more"
+    return f"This plan can give {pace}: {causes[predicted.bottleneck]}."
 
 
 def _rival(model: ModelState, predicted: Prediction, status: Status) -> Iterator[str]:

@@ -28,6 +28,8 @@ class Sample(Struct, frozen=True, kw_only=True):
     at_s: float
     boards: dict[str, BoardSample]
     models: dict[str, ModelSample]
+    results: dict[str, int]
+    """By source, how many good ones it has had."""
 
 
 class PlanChange(Struct, frozen=True, kw_only=True):
@@ -62,10 +64,14 @@ def _sample(status: Status, at_s: float) -> Sample:
     boards = {status.node: _board_sample(status, None)}
     boards |= {peer.node: _board_sample(peer, peer.bandwidth_mbps) for peer in status.peers}
     models = {
-        name: ModelSample(fps=model.frames.fps, latency_ms=model.frames.latency_ms)
+        name: ModelSample(fps=model.frames.fps, latency_ms=model.frames.arrival_latency_ms)
         for name, model in status.models.items()
     }
-    return Sample(at_s=at_s, boards=boards, models=models)
+    results = {
+        name: source.frames.get("published", 0) + source.frames.get("lost", 0)
+        for name, source in status.sources.items()
+    }
+    return Sample(at_s=at_s, boards=boards, models=models, results=results)
 
 
 def _board_sample(board: BoardStatus, link_mbps: float | None) -> BoardSample:

@@ -1,7 +1,7 @@
 // Asks the node for its state while the page is visible, and says when that state is stale.
 
 import { ask, hasToken, setToken } from "./api.js";
-import { showBoards } from "./boards.js";
+import { goneBoards, showBoards } from "./boards.js";
 import { SPAN_S, showHistory } from "./charts.js";
 import { boardColour, byId, duration, fill, html, sentence, setText, withCode } from "./dom.js";
 import { showModels } from "./models.js";
@@ -66,7 +66,7 @@ function show() {
   showProblems(status.problems);
   byId("pictures-section").hidden = Object.keys(status.models).length === 0;
   offerModels(Object.keys(status.models));
-  showSources(state);
+  showSources(state, samples);
   showModels(state);
   showBoards(state, samples);
   showHistory(state, samples);
@@ -79,6 +79,8 @@ function verdict({ problems, paused, ready }) {
     const count = `${problems.length} problem${problems.length > 1 ? "s" : ""}`;
     return [count, ready === false ? "bad" : "warn"];
   }
+  const gone = [...goneBoards(state.status, samples).keys()];
+  if (gone.length) return [gone.length > 1 ? `${gone.length} boards gone` : "1 board gone", "warn"];
   if (paused) return ["Paused", "warn"];
   return ready === false ? ["Starting", "idle"] : ["All is well", "good"];
 }

@@ -12,17 +12,21 @@ const GUARD_NOTES = {
 };
 
 export function showBoards({ status, now_s: nowS }, samples) {
-  const boards = [status, ...status.peers];
-  const lastHeardS = new Map();
-  for (const sample of samples) {
-    for (const name of Object.keys(sample.boards)) lastHeardS.set(name, sample.at_s);
-  }
-  for (const board of boards) lastHeardS.delete(board.node);
   fill(
     byId("boards"),
-    boards.map((board) => card(board, status)),
-    [...lastHeardS].map(([name, atS]) => goneCard(name, nowS - atS)),
+    [status, ...status.peers].map((board) => card(board, status)),
+    [...goneBoards(status, samples)].map(([name, atS]) => goneCard(name, nowS - atS)),
   );
+}
+
+/** By name, when each was last heard. */
+export function goneBoards(status, samples) {
+  const heardS = new Map();
+  for (const sample of samples) {
+    for (const name of Object.keys(sample.boards)) heardS.set(name, sample.at_s);
+  }
+  for (const board of [status, ...status.peers]) heardS.delete(board.node);
+  return heardS;
 }
 
 const title = (name) => html("h3", dot(boardColour(name)), name);
@@ -48,13 +52,13 @@ function goneCard(name, ageS) {
   return html(
     "article.card.board.gone",
     html("div.heading", title(name), html("p.pill.bad", "Gone")),
-    html("p.quiet", `Last heard ${duration(ageS)} ago. Check its power, its network and its service.`),
+    html("p.quiet", `Last heard ${duration(ageS)} ago. Check its power and its network.`),
   );
 }
 
 function role(board, status) {
   if (board === status) return "this node";
-  if (board.usable) return `works for ${status.node}`;
+  if (board.usable) return `can help ${status.node}`;
   return board.serving ? `serves ${board.serving}` : "not in use";
 }
 
@@ -62,7 +66,8 @@ const reading = (name, value) => html("div", html("dt", name), html("dd", value)
 
 function thermometer({ temperature_c: nowC, temperature_limit_c: limitC }) {
   if (nowC === null) return html("p.temperature.quiet", "No temperature sensor");
-  const place = (c) => percent(Math.min(1, Math.max(0, (c - COOL_C) / (limitC + PAST_LIMIT_C - COOL_C))));
+  const rangeC = limitC + PAST_LIMIT_C - COOL_C;
+  const place = (c) => percent(Math.min(1, Math.max(0, (c - COOL_C) / rangeC)));
   const tone = nowC > limitC ? "bad" : nowC > limitC - WARM_WITHIN_C ? "warn" : "";
   return html(
     `div.temperature.${tone}`,
@@ -71,9 +76,10 @@ function thermometer({ temperature_c: nowC, temperature_limit_c: limitC }) {
   );
 }
 
-function notes({ guard, shedding, throttled }) {
+function notes({ guard, capped_by: caps, shedding, throttled }) {
   return [
-    guard && (GUARD_NOTES[guard] ?? "Slowed down to stay under its cap"),
+    GUARD_NOTES[guard],
+    ...caps.map((cap) => `Held back by its ${cap} cap`),
     shedding && "Takes no work until it has cooled",
     ...throttled.map((reason) => `Its firmware reports: ${reason.replaceAll("_", " ")}`),
   ].filter(Boolean);

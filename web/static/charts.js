@@ -4,8 +4,8 @@ import { boardColour, byId, dot, duration, fill, html, modelColour, percent, svg
 
 export const SPAN_S = 600;
 
-// A node that has only just started gets the shortest span that holds its history.
-const SPANS_S = [60, 120, 300, SPAN_S];
+// A node that has only just started gets a shorter span, which grows in these steps.
+const SPAN_STEP_S = 60;
 // A line is broken where samples are missing for longer than this.
 const MAX_GAP_S = 7;
 const MAX_LISTED_CHANGES = 4;
@@ -24,7 +24,7 @@ export function showHistory({ status, changes }, samples) {
   if (!samples.length || drawn === samples.at(-1)) return;
   drawn = samples.at(-1);
   const endS = drawn.at_s;
-  const spanS = SPANS_S.find((span) => span >= endS - samples[0].at_s) ?? SPAN_S;
+  const spanS = SPAN_STEP_S * Math.max(1, Math.ceil((endS - samples[0].at_s) / SPAN_STEP_S));
   const frame = { status, changes, spanS, x: (atS) => Math.min(1, 1 - (endS - atS) / spanS) };
   fill(byId("charts"), CHARTS.map((chart) => card(chart, seriesOf(chart, samples), frame)));
   fill(byId("changes"), changes.length > 0 && changeList(changes, endS, status));
@@ -105,7 +105,7 @@ function changeList(changes, nowS, { models }) {
     );
   return html(
     "article.card.changes",
-    html("h3", "Changes of plan ", html("span.quiet", "the upright marks in the charts")),
+    html("h3", "Changes of plan ", html("span.quiet", "dotted in the charts")),
     html("ol", changes.slice(-MAX_LISTED_CHANGES).reverse().map(item)),
   );
 }

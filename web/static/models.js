@@ -20,7 +20,7 @@ function withoutModel({ serving, role }) {
 }
 
 function card(name, model, reasons, status) {
-  const { fps, latency_ms: latencyMs } = model.frames;
+  const { fps, arrival_latency_ms: latencyMs } = model.frames;
   const routes = [...(model.plan?.routes ?? [])].sort((a, b) => b.share - a.share);
   const title = name === "default" ? model.name : name;
   const details = [title !== model.name && model.name, model.blocks && `${model.blocks} blocks`];

@@ -4,13 +4,14 @@ import { byId, duration, figure, fill, html } from "./dom.js";
 import { describeResult, drawPicture } from "./picture.js";
 
 const OLD_AFTER_S = 10;
+const RATE_SAMPLES = 6;
 
 /** By the source's name: its elements, and the picture that they show. */
 const cards = new Map();
 
 export const knownSerials = () => [...cards.values()].map((card) => card.picture?.serial).join(",");
 
-export function showSources({ status, pictures, time }) {
+export function showSources({ status, pictures, time }, samples) {
   const sources = new Map(Object.entries(status.sources));
   byId("no-sources").hidden = sources.size > 0;
   for (const [name, card] of cards) {
@@ -26,7 +27,7 @@ export function showSources({ status, pictures, time }) {
     const note = noteOn(source, ageS);
     card.element.classList.toggle("down", source.stopped || !source.up);
     fill(card.note, note && html("span", note));
-    fill(card.heading, html("h3", name), condition(source));
+    fill(card.heading, html("h3", name), condition(source, resultsPerS(name, samples)));
   }
 }
 
@@ -57,9 +58,16 @@ function noteOn(source, ageS) {
   return isOld ? `Picture from ${duration(Math.max(0, ageS))} ago` : null;
 }
 
-function condition(source) {
+function resultsPerS(name, samples) {
+  const recent = samples.slice(-RATE_SAMPLES).filter(({ results }) => Object.hasOwn(results, name));
+  if (recent.length < 2) return null;
+  const [first, last] = [recent[0], recent.at(-1)];
+  return Math.max(0, last.results[name] - first.results[name]) / (last.at_s - first.at_s);
+}
+
+function condition(source, fps) {
   if (source.stopped) return html("p.pill.idle", "Stopped");
   if (!source.up) return html("p.pill.bad", "Down");
-  const rate = source.motion === false ? "no motion" : `${figure(source.fps)} frames/s`;
-  return html("p.quiet", source.model && source.model !== "default" && `${source.model} · `, rate);
+  const rate = source.motion === false ? "no motion" : `${figure(fps)} frames/s`;
+  return html("p.quiet", source.model !== "default" && `${source.model} · `, rate);
 }
