@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ class DemoCluster:
     peer: DemoNode
     relay: Relay
     story: Story
+    page_url: str
 
     def poll(self) -> Status | None:
         """The head's status. Raises if either daemon has died."""
@@ -37,19 +38,18 @@ class DemoCluster:
 
 @contextlib.contextmanager
 def running_cluster(
-    folder: Path, story: Story, model: Mapping[str, object], metrics_port: int | None
+    folder: Path, story: Story, head_sections: Sections, metrics_port: int | None
 ) -> Iterator[DemoCluster]:
-    """`model` holds the head's keys under `pipeline`. The peer must fetch the model from it."""
+    """`head_sections` name the head's model and sources. The peer must fetch the model from it."""
     key_file = folder / "cluster.key"
     key_file.touch(mode=0o600)
     key_file.write_text(secrets.token_hex(32))
-    broker_port, head_port, peer_port = _free_ports(3)
+    broker_port, head_port, peer_port, page_port = _free_ports(4)
 
-    def node(
-        name: str, index: int, cluster: dict[str, str], pipeline: Mapping[str, object]
-    ) -> DemoNode:
+    def node(name: str, index: int, cluster: dict[str, str], own: Sections) -> DemoNode:
         sections: Sections = {
-            "pipeline": {"threads": 1, **pipeline},
+            **own,
+            "pipeline": {"threads": 1, **own.get("pipeline", {})},
             "cluster": {"name": "demo", "key_file": str(key_file), **cluster},
             "mqtt": {"host": LOOPBACK, "port": broker_port},
             "metrics": {"listen": _address(metrics_port + index) if metrics_port else None},
@@ -58,11 +58,12 @@ def running_cluster(
 
     with embedded_broker(broker_port), Relay(peer_port, rate_mbps=START_UP_MBPS) as relay:
         through_relay = {"listen": _address(peer_port), "advertise": _address(relay.port)}
+        with_page = {**head_sections, "http": {"listen": _address(page_port)}}
         with (
             node(PEER, 1, through_relay, {}).running() as peer,
-            node(HEAD, 0, {"listen": _address(head_port)}, model).running() as head,
+            node(HEAD, 0, {"listen": _address(head_port)}, with_page).running() as head,
         ):
-            yield DemoCluster(head, peer, relay, story)
+            yield DemoCluster(head, peer, relay, story, f"http://{_address(page_port)}/")
 
 
 def _address(port: int) -> str:

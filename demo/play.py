@@ -16,13 +16,15 @@ from typing import Self
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Observation
 from placerd.daemon.status.status import Status
+from placerd.demo.camera import camera_config
 from placerd.demo.cluster import DemoCluster, running_cluster
 from placerd.demo.feeder import Feeder
 from placerd.demo.record import PEER, Moment, Record
+from placerd.demo.rig.node import Sections
 from placerd.demo.story import Story
 from placerd.demo.summary import DemoSummary, summarise
 from placerd.demo.view import Show
-from placerd.demo.workload import prepare_workload
+from placerd.demo.workload import DemoWorkload, prepare_workload
 from placerd.support.logs import printable
 
 POLL_S = 0.25
@@ -84,18 +86,14 @@ def play(
         )
         record = Record(story, workload.name, alone_fps=1 / workload.frame_s)
         feeder = Feeder(workload.samples)
-        model = {
-            "model": str(workload.model_path),
-            "input_shapes": workload.input_shapes,
-            # Or else whole frames would just be dealt out, and there would be no cut to watch.
-            "keep_input_local": options.model is None,
-        }
 
         say("Starting a broker and two daemons; the peer fetches the model from the head...")
-        with running_cluster(folder, story, model, options.metrics_port) as cluster:
+        sections = _head_sections(workload, options)
+        with running_cluster(folder, story, sections, options.metrics_port) as cluster:
             _wait_for_peer(cluster)
             cluster.stage(story.chapter_at(0))
             program = "placerd" if shutil.which("placerd") else sys.argv[0]
+            say(f"The live page: {cluster.page_url}")
             say(f"Look inside: {program} status --watch -c {cluster.head.config_path}")
             with feeder.feeding(cluster.head.frame_socket):
                 _wait_for_first_choice(cluster)
@@ -104,6 +102,19 @@ def play(
                     _tell(cluster, feeder, record, show, interruption)
         notices = [*workload.notices, *_crowding()]
         return summarise(record, feeder, notices, completed=not interruption.asked)
+
+
+def _head_sections(workload: DemoWorkload, options: Options) -> Sections:
+    return {
+        "pipeline": {
+            "model": str(workload.model_path),
+            "input_shapes": workload.input_shapes,
+            # Or else whole frames would just be dealt out, and there would be no cut to watch.
+            "keep_input_local": options.model is None,
+        },
+        "source": {"labels": str(workload.labels) if workload.labels else None},
+        "sources": {"camera": camera_config(options.images)} if workload.takes_pictures else {},
+    }
 
 
 def _tell(

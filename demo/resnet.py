@@ -41,20 +41,24 @@ def build_resnet18(path: Path, *, pretrained: bool) -> Path:
 
 
 def fetch_weights() -> Path:
-    """The weights' file in Hugging Face's cache, downloaded first if need be."""
+    return fetch(WEIGHTS_REPOSITORY, WEIGHTS_FILE)
+
+
+def fetch(repository: str, file: str) -> Path:
+    """The file in Hugging Face's cache, downloaded first if need be."""
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(WEIGHTS_REPOSITORY, WEIGHTS_FILE)
+    cached = hub.try_to_load_from_cache(repository, file)
     if isinstance(cached, str):
         return Path(cached)
     try:
         # One try, because the download itself retries for a long time when offline.
-        url = hub.hf_hub_url(WEIGHTS_REPOSITORY, WEIGHTS_FILE)
+        url = hub.hf_hub_url(repository, file)
         hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-        return Path(hub.hf_hub_download(WEIGHTS_REPOSITORY, WEIGHTS_FILE))
+        return Path(hub.hf_hub_download(repository, file))
     except Exception as error:  # Its errors come from a different HTTP library in each release.
         cause = str(error).partition("\n")[0] or type(error).__name__
-        raise WeightsUnavailableError(f"cannot download {WEIGHTS_REPOSITORY}: {cause}") from error
+        raise WeightsUnavailableError(f"cannot download {repository}: {cause}") from error
 
 
 class _Builder:

@@ -12,6 +12,7 @@ import onnxruntime
 from PIL import Image
 
 from placerd.core.errors import PlacerdError
+from placerd.demo.camera import write_imagenet_labels
 from placerd.demo.feeder import Sample
 from placerd.demo.resnet import WeightsUnavailableError, build_resnet18
 from placerd.pipeline.model.errors import InputError
@@ -37,6 +38,8 @@ class DemoWorkload:
     frame_s: float
     """What the whole model takes on one core of this machine."""
     notices: list[str]
+    takes_pictures: bool
+    labels: Path | None
 
     @property
     def input_bytes(self) -> int:
@@ -45,7 +48,7 @@ class DemoWorkload:
 
 def prepare_workload(folder: Path, model: Path | None, images: Path | None) -> DemoWorkload:
     notices: list[str] = []
-    path = model.resolve() if model else _resnet18(folder / "resnet18.onnx", notices)
+    path, labels = (model.resolve(), None) if model else _resnet18(folder, notices)
     store = ModelStore(folder / "models", limit_bytes=0)
     graph = store.open(store.add(path))
     frames = _pictures(images, graph, notices) if images else list(_made_up_frames(graph))
@@ -54,16 +57,25 @@ def prepare_workload(folder: Path, model: Path | None, images: Path | None) -> D
         notices.append("Every frame gives the same outputs, so a mix-up would go unseen.")
     shapes = {name: list(shape) for name, shape in graph.input_shapes.items()}
     return DemoWorkload(
-        model.name if model else "ResNet-18", path, shapes, samples, frame_s, notices
+        name=model.name if model else "ResNet-18",
+        model_path=path,
+        input_shapes=shapes,
+        samples=samples,
+        frame_s=frame_s,
+        notices=notices,
+        takes_pictures=picture_input(graph) is not None,
+        labels=labels,
     )
 
 
-def _resnet18(path: Path, notices: list[str]) -> Path:
+def _resnet18(folder: Path, notices: list[str]) -> tuple[Path, Path | None]:
+    """The model's file, and that of its labels."""
+    path = folder / "resnet18.onnx"
     try:
-        return build_resnet18(path, pretrained=True)
+        return build_resnet18(path, pretrained=True), write_imagenet_labels(folder / "labels.txt")
     except WeightsUnavailableError as error:
         notices.append(f"Using seeded weights, whose classes mean nothing: {error}")
-        return build_resnet18(path, pretrained=False)
+        return build_resnet18(path, pretrained=False), None
 
 
 def _pictures(folder: Path, graph: ModelGraph, notices: list[str]) -> list[Tensors]:

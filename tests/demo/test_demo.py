@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 
 from tests.support import models, resnet
 from tests.support.marks import slow
+from tests.support.serving import Http
 from tests.support.system import PLACERD, free_port, placerd
 from tests.support.waiting import wait_for
 
@@ -76,6 +78,13 @@ def tiny_model(tmp_path):
 def test_the_dqn_moves_the_cut_and_the_clock_and_no_frame_suffers():
     resnet.pretrained_resnet18()
     with start_demo("--seconds", 60) as demo:
+        page = Http(re.search(r"The live page: http://(\S+)/", demo.preamble)[1]).wait("/")
+
+        def sees_the_coffee():
+            seen = page.ask("/page/state").json["pictures"].get("camera")
+            return seen and (seen["name"], seen["result"][0]["label"]) == ("coffee.jpg", "espresso")
+
+        wait_for(sees_the_coffee, period_s=0.5)
         assert demo.finish() == 0, demo.stderr
         assert demo.survivors() == []
         assert list(demo.scratch.glob("placerd-*")) == []
@@ -92,6 +101,7 @@ def test_the_dqn_moves_the_cut_and_the_clock_and_no_frame_suffers():
 def test_a_short_story_plays_to_its_end_and_leaves_nothing_behind():
     resnet.pretrained_resnet18()
     with start_demo("--seconds", 2) as demo:
+        assert "The live page: http://127.0.0.1:" in demo.preamble
         assert demo.finish() == 0, demo.stderr
         assert demo.survivors() == []
         assert list(demo.scratch.glob("placerd-*")) == []
