@@ -180,7 +180,8 @@ class LearningPolicy:
         except PlacerdError as error:
             log.warning("%s", error)
             message = f"What was learned is not saved: {error}."
-            self._save_problem = Problem(code="checkpoint_not_saved", message=message)
+            fix = "Free some space for node.state_dir."
+            self._save_problem = Problem(code="checkpoint_not_saved", message=message, fix=fix)
 
 
 def _learner_cpu_ratio(board: BoardState) -> float:
@@ -200,4 +201,5 @@ def _resume(own: Path, start: Checkpoint) -> tuple[Checkpoint, tuple[Problem, ..
         message = f"Learning starts afresh: {error}."
         with contextlib.suppress(OSError):
             message += f" It is now {own.replace(own.with_suffix('.damaged'))}."
-        return start, (Problem(code="bad_checkpoint", message=message),)
+        fix = "Nothing need be done, unless it happens again: then check the SD card."
+        return start, (Problem(code="bad_checkpoint", message=message, fix=fix),)

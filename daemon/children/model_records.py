@@ -63,7 +63,8 @@ class ModelRecord:
         if refusal is None:
             return problems
         if not refusal.is_swap:
-            return [Problem(code="model", message=refusal.error), *problems]
+            fix = "Mend the model's file or its keys in the config, and reload."
+            return [Problem(code="model", message=refusal.error, fix=fix), *problems]
         refused = Problem(
             code="swap_refused",
             message=f"{refusal.settings.path} was not swapped in: {refusal.error.rstrip('.')}.",

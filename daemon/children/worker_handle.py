@@ -38,6 +38,9 @@ MAX_UNREAD_EVENTS = 4096
 _News = WorkerEvent | int
 """An event, or the status with which the worker exited."""
 
+_GUEST_FIX = "The head goes on without this node. Check its memory, its disk and its version."
+_LINK_FIX = "Open the port of that node's cluster.listen, or set its cluster.advertise."
+
 
 class WorkerHandle:
     """Collects events on the child's thread, for `poll` to digest on the agent's."""
@@ -76,9 +79,10 @@ class WorkerHandle:
         """Those of the own models are in their records."""
         served = (model for models in self.report.served.values() for model in models)
         errors = dict.fromkeys(model.error for model in served if model.error)
-        problems = [Problem(code="model", message=error) for error in errors]
+        problems = [Problem(code="model", message=error, fix=_GUEST_FIX) for error in errors]
         for peer, error in self.report.link_errors.items():
-            problems.append(Problem(code="no_link", message=f"No tensor link to {peer}: {error}"))
+            message = f"No tensor link to {peer}: {error}"
+            problems.append(Problem(code="no_link", message=message, fix=_LINK_FIX))
         now_s = time.monotonic()
         banned = [span for spans in self.banned(now_s).values() for span in spans]
         return problems + self._health.problems(now_s, banned=banned)

@@ -73,6 +73,7 @@ class PolicyHost:
         self._failure = Problem(
             code="policy_failed",
             message=f"The policy {self.name} gave way to {FALLBACK}: {cause}.",
+            fix="Mend it, or choose another control.policy, and reload.",
         )
 
 
