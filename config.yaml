@@ -79,9 +79,11 @@ sources:                      # several, by name. Each takes the keys of `source
 cluster:
   name: default
   key_file: null              # any 32+ bytes, the same on every node. No key: no work is shared
+  previous_key_file: null     # also accepted, while the key is being rotated
   listen: "0.0.0.0:10848"     # for tensors; "[::]:10848" adds IPv6
   advertise: null             # where peers reach this node; null is the address facing the broker
   peers: null                 # the ids that this head may use; null is all
+  lend: true                  # work for several heads, in the time that this node's models leave
 
 mqtt:
   host: null                  # no host: this node works alone

@@ -16,7 +16,7 @@ from placerd.core.signing import MessageError, Signer, decode
 from placerd.daemon.cluster.roster import refusal_of
 from placerd.daemon.commands.gate import SignedCommand
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.secrets import read_key
+from placerd.daemon.config.secrets import read_keys
 from placerd.daemon.mqtt.broker import Broker, MqttMessage
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Announcement, Topics
 
@@ -60,12 +60,12 @@ def strangers_on_broker(config: Config) -> tuple[Problem, ...]:
     """Whether the broker answers, and which of its nodes have another key or protocol."""
     if config.mqtt.host is None:
         return ()
-    key, problems = read_key(config), {}
+    keys, problems = read_keys(config), {}
     try:
         with _Visit(config, "+") as visit:
-            for node, message in visit.messages("announce", LISTEN_S if key else 0):
+            for node, message in visit.messages("announce", LISTEN_S if keys else 0):
                 try:
-                    Signer(key or b"").open(message.topic, message.payload, Announcement)
+                    Signer(*keys).open(message.topic, message.payload, Announcement)
                 except MessageError as error:
                     problems[node] = refusal_of(node, error)
     except _NoBrokerError as error:
@@ -121,7 +121,7 @@ class _Visit(contextlib.ExitStack):
 
     def send_signed(self, command: Mapping[str, Any], *, everyone: bool) -> set[str]:
         """A signature is for one receiver and moment, so each node must be heard first."""
-        signer = Signer(read_key(self._config) or b"")
+        signer = Signer(*read_keys(self._config))
         stamps = {}
         for node, message in self.messages("announce", LISTEN_S):
             with contextlib.suppress(MessageError):

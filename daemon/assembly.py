@@ -54,7 +54,7 @@ def make_cluster(
     *,
     broker: Broker,
     link: socket.socket,
-    key: bytes,
+    signer: Signer,
     stamper: Stamper,
     wake: Callable[[], None],
 ) -> Cluster:
@@ -69,7 +69,7 @@ def make_cluster(
         config.node.id,
         broker=broker,
         topics=Topics(config.cluster.name),
-        signer=Signer(key),
+        signer=signer,
         stamper=stamper,
         address=address,
         wake=wake,

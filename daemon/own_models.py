@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from placerd.core.board import BoardState, ClockRequest
+from placerd.core.board import BoardState
 from placerd.core.names import main_model
 from placerd.core.observation import NodeView, Traffic
+from placerd.core.search.sharing import Claim, asked_clocks
 from placerd.daemon.children.model_records import ModelRecord
 from placerd.daemon.children.worker_handle import WorkerHandle
 from placerd.daemon.cluster.cluster import Survey
@@ -17,9 +18,9 @@ from placerd.daemon.config.config import AgentConfig, Config
 from placerd.daemon.config.models import models_of
 from placerd.daemon.mqtt.protocol import PeerNeed
 from placerd.daemon.planning import views
-from placerd.daemon.planning.clocks import board_request
 from placerd.daemon.planning.head import HeadPlanner
 from placerd.daemon.planning.policy_host import PolicySlot
+from placerd.daemon.planning.tenancy import Tenancy
 from placerd.daemon.status.frame_meter import FrameMeter
 from placerd.pipeline.protocol.messages import (
     ModelOrders,
@@ -33,12 +34,22 @@ from placerd.pipeline.protocol.messages import (
 class OwnModel:
     name: str
     planner: HeadPlanner
+    tenancy: Tenancy
     settings: ModelSettings
     meter: FrameMeter = field(default_factory=FrameMeter)
     record: ModelRecord = field(default_factory=ModelRecord)
     revision: str | None = None
     """The one that the planner is planning for."""
     swaps: int = 0
+
+
+class MemoryNeed(NamedTuple):
+    """What it would take to run every own model whole on this board."""
+
+    missing_bytes: int
+    """Beyond the stages that are built."""
+    is_short: bool
+    """A model that has frames cannot have it."""
 
 
 class PlanningTotals(NamedTuple):
@@ -145,8 +156,21 @@ class OwnModels:
             if (revision := model.record.revision)
         ]
 
-    def clock_request(self, node: str, now_s: float) -> ClockRequest | None:
-        return board_request(self._planners, node, now_s)
+    def claims(self, node: str, board: BoardState, now_s: float) -> list[Claim]:
+        return [model.tenancy.claim(node, board, now_s) for model in self.by_name.values()]
+
+    def memory_need(self, report: WorkerReport, board: BoardState, now_s: float) -> MemoryNeed:
+        missing_bytes, is_short = 0, False
+        for name, model in self.by_name.items():
+            profile, counts = model.record.profile, report.models.get(name)
+            if profile and counts and counts.status:
+                view, whole = views.own_view(board, counts.status, ()), (0, profile.block_count)
+                if whole not in view.ready_spans:
+                    whole_bytes = profile.memory_bytes(*whole)
+                    missing_bytes += max(0, whole_bytes - counts.status.session_bytes)
+                    is_busy = model.planner.peer_need(now_s) == "busy"
+                    is_short |= is_busy and whole_bytes > view.memory_budget_bytes
+        return MemoryNeed(missing_bytes, is_short)
 
     def peer_need(self, now_s: float) -> PeerNeed:
         needs = {m.planner.peer_need(now_s) for m in self.by_name.values() if m.revision}
@@ -177,7 +201,8 @@ class OwnModels:
     def _make(self, name: str, settings: ModelSettings, policy: str, config: Config) -> OwnModel:
         control = replace(config.control, policy=policy)
         slot = PolicySlot(replace(config, control=control, agent=_agent(name, config)))
-        return OwnModel(name, HeadPlanner(self._node, slot, name), settings)
+        planner = HeadPlanner(self._node, slot, name)
+        return OwnModel(name, planner, Tenancy(self._node, planner), settings)
 
     def _add_traffic(self, name: str, traffic: Traffic, now_s: float) -> None:
         self.meter.add_traffic(traffic, now_s)
@@ -185,6 +210,7 @@ class OwnModels:
             model.meter.add_traffic(traffic, now_s)
             here = (stage.frames for stage in traffic.stages if stage.node == self._node)
             model.meter.computed_here += sum(here)
+            model.tenancy.add_traffic(traffic)
             model.planner.add_traffic(traffic, now_s)
 
     def _views(
@@ -198,10 +224,14 @@ class OwnModels:
         banned = worker.banned(now_s).get(profile.model_id, ())
         # A peer of 0.1.0 names no revision.
         revisions = {status.revision, ""} if model.name == self.single else {status.revision}
-        nodes = {self._node: views.own_view(board, status, banned)} | views.peer_views(
+        guests = asked_clocks([lease.terms.claim for lease in survey.leases.values()])
+        home = replace(views.own_view(board, status, banned), others_clocks=guests)
+        nodes = {self._node: home} | views.peer_views(
             survey, worker.report, profile, self._node, now_s, revisions=revisions
         )
-        others = [planner for planner in self._planners if planner is not model.planner]
+        siblings = [other for other in self.by_name.values() if other is not model]
+        nodes = model.tenancy.narrow(nodes, [other.tenancy for other in siblings], now_s)
+        others = [other.planner for other in siblings]
         return {
             node: views.with_less_memory(view, sum(other.unbuilt_bytes(node) for other in others))
             for node, view in nodes.items()

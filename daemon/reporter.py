@@ -84,14 +84,14 @@ class Reporter:
 
     def _status(self) -> Status:
         node, settings = self._node, self._node.settings
-        lease, worker = node.survey.lease, node.worker
+        worker = node.worker
         report = worker.report if worker else WorkerReport()
         models = {
             name: model_state(model, settings, report.models.get(name))
             for name, model in node.models.by_name.items()
         }
         status = Status(
-            **parts.board_fields(node.name, node.guard.state, lease.head if lease else None),
+            **parts.board_fields(node.name, node.guard.state, node.followings),
             **self._main_fields(models.get(main_model(models) or "")),
             cluster=settings.config.cluster.name,
             role=self._role(),

@@ -21,7 +21,7 @@ from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.file import load_config
 from placerd.daemon.config.models import models_of
-from placerd.daemon.config.secrets import read_key
+from placerd.daemon.config.secrets import read_keys
 from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.home_assistant import Discovery
@@ -73,7 +73,8 @@ class _Service:
     ) -> None:
         self._config = config
         self._stack = stack
-        self._key = read_key(config)
+        self._keys = self._next_keys = read_keys(config)
+        self._signer = Signer(*self._keys)
         self._topics = Topics(config.cluster.name)
         self._stamper = Stamper(time.monotonic())
         self._agent = Periodic("agent", _agent_period_s(config), self._tick)
@@ -97,6 +98,7 @@ class _Service:
         self._takes_frames = bool(self._settings.models)
         self._added = contextlib.ExitStack()  # What a reload has started.
         self._node = self._make_node(dry_run=dry_run)
+        self._node.cluster_keys = self._keys
         self._servers = make_servers(config)
         self._reporter = Reporter(
             self._node,
@@ -113,7 +115,7 @@ class _Service:
             status=lambda: self._reporter.status,
             wake=self._agent.wake,
             prepare=self._prepare_for,
-            on_reloaded=self._announce,
+            on_reloaded=self._on_reloaded,
         )
 
     def start(self) -> None:
@@ -158,14 +160,19 @@ class _Service:
         self._stack.callback(part.stop)
 
     def _make_node(self, *, dry_run: bool) -> Node:
-        config, stack, broker, key = self._config, self._stack, self._broker, self._key
+        config, stack, broker = self._config, self._stack, self._broker
         wake = self._agent.wake
         cluster = None
-        if broker and key:
+        if broker and self._keys:
             listen = parse_address(config.cluster.listen)
             link = self._link = stack.enter_context(listen_for_peers(listen))
             cluster = assembly.make_cluster(
-                config, broker=broker, link=link, key=key, stamper=self._stamper, wake=wake
+                config,
+                broker=broker,
+                link=link,
+                signer=self._signer,
+                stamper=self._stamper,
+                wake=wake,
             )
         elif broker:
             log.info("there is no cluster.key_file, so this node works alone")
@@ -184,12 +191,26 @@ class _Service:
             config,
             stack,
             link=self._link,
-            key=self._key,
+            key=self._keys[0] if self._keys else None,
             report_period_s=self._agent.period_s / 2,
             wake=self._agent.wake,
         )
 
     def _prepare_for(self, config: Config) -> None:
+        """What may fail, before a reload applies."""
+        if self._keys:
+            self._next_keys = read_keys(config) or self._keys
+        self._take_frames_for(config)
+
+    def _on_reloaded(self, config: Config) -> None:
+        if self._next_keys != self._keys:
+            self._node.cluster_keys = self._keys = self._next_keys
+            self._signer.use(self._keys)
+            rotating = len(self._keys) > 1
+            log.info("accepting %s", "two cluster keys" if rotating else "only one cluster key")
+        self._announce(config)
+
+    def _take_frames_for(self, config: Config) -> None:
         """A node that a reload gives its first model needs a worker that has the local socket."""
         if self._takes_frames or not models_of(config):
             return
@@ -211,7 +232,7 @@ class _Service:
         reply_topic = self._topics.of(node, "reply")
         gate = CommandGate(
             mode=lambda: self._settings.config.mqtt.commands,
-            signer=Signer(self._key) if self._key else None,
+            signer=self._signer if self._keys else None,
             stamper=self._stamper,
             submit=self.commands.submit,
             send_reply=lambda reply: broker.publish_reliably(

@@ -202,9 +202,16 @@ def _link(board: BoardStatus) -> Iterator[str]:
         yield _figure(board.round_trip_ms, "{:.1f} ms")
 
 
-def _notes(board: BoardStatus) -> Iterator[Text]:
-    if board.serving:
+def _guests(board: BoardStatus) -> Iterator[Text]:
+    for guest in board.guests:
+        wants = f"wants {guest.demand_ratio:.0%}, may have {guest.share_ratio:.0%}"
+        yield _text(f"serves {guest.head}: {wants}")
+    if board.serving and not board.guests:  # A daemon of 0.1.0 names only the head.
         yield _text(f"serves {board.serving}")
+
+
+def _notes(board: BoardStatus) -> Iterator[Text]:
+    yield from _guests(board)
     if board.guard:
         yield _text(_GUARD_NOTES[board.guard], "yellow")
     if "power" in board.capped_by:

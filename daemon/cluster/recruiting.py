@@ -1,8 +1,11 @@
 """Which peers a head asks for, when several heads share them.
 
-There is no arbiter. Each head leaves a peer to any rival that needs it more, by a rule that all
-apply alike. Every such move evens out the numbers held, so the moves come to an end. A peer that
-a head cannot use counts for nothing there, and the head keeps it only while nobody else would.
+There is no arbiter. A node that lends works for several heads, so each of them just asks it.
+
+Any other node takes one head. Each head leaves such a peer to any rival that needs it more, by a
+rule that all apply alike. Every such move evens out the numbers held, so the moves come to an end.
+A peer that a head cannot use counts for nothing there, and the head keeps it only while nobody
+else would.
 """
 
 import hashlib
@@ -11,7 +14,7 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from placerd.core.plan import MAX_NODES
-from placerd.daemon.mqtt.protocol import Announcement, PeerNeed
+from placerd.daemon.mqtt.protocol import MAX_GUESTS, Announcement, PeerNeed
 
 MAX_PEERS = MAX_NODES - 1
 # Longer than a worker's restart or a hiccup of the network.
@@ -26,6 +29,43 @@ def choose_peers(
     """The peers to keep or ask for. Those in use are the last to be given up."""
     if own.appetite == "none":
         return []
+
+    def preference(peer: str) -> tuple[object, ...]:
+        other = others[peer]
+        is_new = other.following_of(own.stamp.nonce) is None
+        crowd = len(other.guests) if is_new else 0
+        is_head = other.appetite != "none"
+        unusable = peer in own.unusable_peers
+        return (unusable, peer not in in_use, is_head, is_new, crowd, _shuffled(head, peer))
+
+    lenders = [name for name in others if _has_place(own, name, others)]
+    exclusive = _choose_exclusive(head, own, others, in_use)
+    return sorted(exclusive + lenders, key=preference)[:MAX_PEERS]
+
+
+def _has_place(own: Announcement, name: str, others: Mapping[str, Announcement]) -> bool:
+    """Whether a node lends, and to few enough. An idle head leaves its place to a busy one."""
+    lender = others[name]
+    if not (lender.lends and _is_allowed(own, name)):
+        return False
+    ahead = {guest.head for guest in lender.guests if guest.head_nonce != own.stamp.nonce}
+    if own.appetite == "idle":
+        ahead |= {
+            rival
+            for rival, other in others.items()
+            if other.appetite == "busy" and rival != name and _is_allowed(other, name)
+        }
+    return len(ahead) < MAX_GUESTS
+
+
+def _shuffled(head: str, peer: str) -> bytes:
+    """Gives each head its own order, so that they seldom ask for the same peer."""
+    return hashlib.sha256(f"{head}/{peer}".encode()).digest()
+
+
+def _choose_exclusive(
+    head: str, own: Announcement, others: Mapping[str, Announcement], in_use: Container[str]
+) -> list[str]:
     rivals = {name: other for name, other in others.items() if other.appetite != "none"}
     held = Counter(
         holder
@@ -36,10 +76,8 @@ def choose_peers(
     )
 
     def preference(peer: str) -> tuple[bool, bool, bool, bytes]:
-        # The hash gives each head its own order, so that they seldom ask for the same peer.
-        shuffled = hashlib.sha256(f"{head}/{peer}".encode()).digest()
         is_free = others[peer].following is None
-        return (peer in own.unusable_peers, is_free, peer not in in_use, shuffled)
+        return (peer in own.unusable_peers, is_free, peer not in in_use, _shuffled(head, peer))
 
     chosen: list[str] = []
     for peer in sorted((name for name in others if _may_ask(own, name, others)), key=preference):
@@ -64,11 +102,15 @@ def choose_peers(
 def _may_ask(own: Announcement, name: str, others: Mapping[str, Announcement]) -> bool:
     following = others[name].following
     is_free = following is None or following.head_nonce == own.stamp.nonce
-    return is_free and _may_use(own, name, others[name])
+    return is_free and not others[name].lends and _may_use(own, name, others[name])
+
+
+def _is_allowed(head: Announcement, name: str) -> bool:
+    return head.allowed_peers is None or name in head.allowed_peers
 
 
 def _may_use(head: Announcement, name: str, peer: Announcement) -> bool:
-    if head.allowed_peers is not None and name not in head.allowed_peers:
+    if not _is_allowed(head, name):
         return False
     return peer.appetite == "none" or (peer.appetite == "idle" and head.appetite == "busy")
 

@@ -107,9 +107,11 @@ class SourceConfig(Section, frozen=True):
 class ClusterConfig(Section, frozen=True):
     name: str = "default"
     key_file: Path | None = None
+    previous_key_file: Path | None = None
     listen: str = "0.0.0.0:10848"
     advertise: str | None = None
     peers: tuple[str, ...] | None = None
+    lend: bool = True
 
 
 class MqttConfig(Section, frozen=True):

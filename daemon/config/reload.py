@@ -21,12 +21,18 @@ RELOADABLE_KEYS = (
     "pipeline.transfer_precision",
     "pipeline.keep_input_local",
     *(f"source.{key}" for key in SourceConfig.__struct_fields__),
+    "cluster.key_file",
+    "cluster.previous_key_file",
     "cluster.peers",
+    "cluster.lend",
     "mqtt.commands",
 )
 
 
 def merge_reloadable(running: Config, new: Config) -> Config:
+    if not (running.cluster.key_file and new.cluster.key_file):
+        # A node can change its key, but joining or leaving a cluster takes a restart.
+        new = replace(new, cluster=replace(new.cluster, key_file=running.cluster.key_file))
     for key in RELOADABLE_KEYS:
         section, name = key.split(".")
         value = getattr(getattr(new, section), name)

@@ -11,7 +11,7 @@ from placerd.core.errors import ConfigError
 from placerd.core.names import BUILT_IN_POLICIES, DEFAULT_NAME, EVERY_NODE, NAME_PATTERN
 from placerd.daemon.config.config import Config, PipelineConfig
 from placerd.daemon.config.models import models_of
-from placerd.daemon.config.secrets import read_http_token, read_key, read_mqtt_password
+from placerd.daemon.config.secrets import read_http_token, read_key, read_keys, read_mqtt_password
 from placerd.daemon.config.sources import source_conflicts
 from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
 from placerd.support.addresses import is_host, is_loopback, parse_address
@@ -123,6 +123,8 @@ def file_faults(config: Config) -> Iterator[Fault]:
             yield "mqtt.commands", "`signed` needs a key; set cluster.key_file"
     except ConfigError as error:
         yield "cluster.key_file", str(error)
+    else:
+        yield from _previous_key_faults(config)
     try:
         read_mqtt_password(config)
     except ConfigError as error:
@@ -131,6 +133,14 @@ def file_faults(config: Config) -> Iterator[Fault]:
         read_http_token(config)
     except ConfigError as error:
         yield "http.token_file", str(error)
+
+
+def _previous_key_faults(config: Config) -> Iterator[Fault]:
+    try:
+        if not read_keys(config) and config.cluster.previous_key_file:
+            yield "cluster.previous_key_file", "it needs a new key; set cluster.key_file"
+    except ConfigError as error:
+        yield "cluster.previous_key_file", str(error)
 
 
 def _named_files(config: Config) -> dict[str, Path | None]:

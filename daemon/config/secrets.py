@@ -20,6 +20,14 @@ def read_key(config: Config) -> bytes | None:
     return read_key_file(path) if path else None
 
 
+def read_keys(config: Config) -> tuple[bytes, ...]:
+    """The cluster key and then, during a rotation, the previous one. Empty without a key."""
+    if (key := read_key(config)) is None:
+        return ()
+    path = config.cluster.previous_key_file
+    return tuple(dict.fromkeys((key, read_key_file(path) if path else key)))
+
+
 def read_key_file(path: Path) -> bytes:
     data = _read(path)
     if len(data) < MIN_KEY_BYTES:

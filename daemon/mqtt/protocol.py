@@ -10,9 +10,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from placerd.core.board import BoardState, ClockRequest
+from placerd.core.board import BoardState, ClockRequest, Clocks, Count, Ratio
 from placerd.core.names import NAME_PATTERN
-from placerd.core.plan import Span
+from placerd.core.plan import MAX_NODES, Span
+from placerd.core.search.sharing import Claim
 from placerd.pipeline.protocol.messages import ModelStatus, Service
 from placerd.support.addresses import Address
 
@@ -20,6 +21,11 @@ HEARTBEAT_S = 1.0
 # Three heartbeats in a row may be lost.
 SILENT_AFTER_S = 4.0
 LEASE_S = 5.0
+# Enough for every head of the largest plan to borrow from all the others.
+MAX_GUESTS = MAX_NODES - 1
+
+# The sender takes shared leases.
+LENDING = "lending"
 
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
 
@@ -62,6 +68,21 @@ class Stamper:
         return stamp.nonce == self.nonce and age_s < LEASE_S
 
 
+class Grant(Struct, frozen=True, kw_only=True):
+    """What a peer leaves to one head. The default is all that it has."""
+
+    share: Ratio = 1.0
+    """Of its time."""
+    demand: Ratio = 0.0
+    """What it took that head to want, for those who look on."""
+    others_clocks: Clocks | None = None
+    """The highest levels that its other active tenants ask for."""
+    reserved_bytes: Count = 0
+    """Free memory that it keeps for its own models."""
+    memory_ratio: Ratio = 1.0
+    """This head's part of the rest."""
+
+
 class Following(Struct, frozen=True, kw_only=True):
     """A peer's acknowledgement of a lease, and how far it is with the work."""
 
@@ -71,6 +92,7 @@ class Following(Struct, frozen=True, kw_only=True):
     banned_spans: tuple[Span, ...] = ()
     other_models: tuple[ModelStatus, ...] = ()
     """For `Terms.other_services`. Their banned stages are among their `failed_spans`."""
+    grant: Grant = Grant()
 
     @property
     def models(self) -> tuple[ModelStatus, ...]:
@@ -88,7 +110,23 @@ class Announcement(Struct, frozen=True, kw_only=True):
     unusable_peers: tuple[Name, ...] = ()
     """Those that this head cannot reach, or that cannot load its model. Rivals should take them."""
     following: Following | None = None
+    """The exclusive lease."""
     leaving: bool = False
+    features: tuple[str, ...] = ()
+    """What the sender offers that 0.1.0 does not. Unknown ones are ignored."""
+    guests: tuple[Following, ...] = ()
+    """The shared leases. A head of 0.1.0 does not see them, so it still asks for this node."""
+
+    @property
+    def lends(self) -> bool:
+        return LENDING in self.features
+
+    @property
+    def followings(self) -> tuple[Following, ...]:
+        return (self.following, *self.guests) if self.following else self.guests
+
+    def following_of(self, head_nonce: str) -> Following | None:
+        return next((each for each in self.followings if each.head_nonce == head_nonce), None)
 
 
 class Terms(Struct, frozen=True, kw_only=True):
@@ -101,6 +139,21 @@ class Terms(Struct, frozen=True, kw_only=True):
     """Of the head's other peers, which frames may be passed on to."""
     other_services: tuple[Service, ...] = ()
     """For the head's further models. A peer of 0.1.0 ignores them."""
+    shared: bool = False
+    """The head has seen that this peer lends, and will keep to its `Grant`."""
+    demand: Ratio | None = None
+    """This and the next two are as in `Claim`. None from a head of 0.1.0."""
+    active: bool = False
+    thrifty: bool = False
+
+    @property
+    def claim(self) -> Claim:
+        if self.demand is None:
+            active = self.clocks.busy if self.clocks else bool(self.service.spans)
+            return Claim(demand=float(active), clocks=self.clocks, active=active)
+        return Claim(
+            demand=self.demand, clocks=self.clocks, active=self.active, thrifty=self.thrifty
+        )
 
     @property
     def services(self) -> tuple[Service, ...]:

@@ -9,6 +9,7 @@ from placerd.core.observation import NodeView
 from placerd.core.plan import Span
 from placerd.core.profile import ModelProfile
 from placerd.daemon.cluster.cluster import Survey
+from placerd.daemon.mqtt.protocol import Grant
 from placerd.pipeline.protocol.messages import ModelStatus, Timing, WorkerReport
 
 # For frames in flight and for everything else on the board.
@@ -16,7 +17,7 @@ MEMORY_RESERVE_BYTES = 64 << 20
 
 
 def own_view(board: BoardState, model: ModelStatus, banned: tuple[Span, ...]) -> NodeView:
-    return _view(board, model, banned, slowness=1.0, stale=False)
+    return _view(board, model, banned, Grant(), slowness=1.0, stale=False)
 
 
 def peer_views(
@@ -39,6 +40,7 @@ def peer_views(
                 member.announcement.board,
                 model,
                 following.banned_spans if model is following.model else (),
+                following.grant,
                 slowness=_slowness(model.timing, profile),
                 stale=member.is_silent(now_s),
             )
@@ -50,19 +52,28 @@ def with_less_memory(view: NodeView, taken_bytes: int) -> NodeView:
 
 
 def _view(
-    board: BoardState, model: ModelStatus, banned: tuple[Span, ...], *, slowness: float, stale: bool
+    board: BoardState,
+    model: ModelStatus,
+    banned: tuple[Span, ...],
+    grant: Grant,
+    *,
+    slowness: float,
+    stale: bool,
 ) -> NodeView:
     free_bytes = board.reading.memory_available_bytes
     if model.allowance_bytes is not None:
         free_bytes = min(free_bytes, model.allowance_bytes)
+    spare_bytes = max(0, free_bytes - MEMORY_RESERVE_BYTES - grant.reserved_bytes)
     return NodeView(
         board=board,
-        memory_budget_bytes=max(0, free_bytes - MEMORY_RESERVE_BYTES) + model.session_bytes,
+        memory_budget_bytes=int(grant.memory_ratio * spare_bytes) + model.session_bytes,
         slowness=slowness / model.speedup if model.speedup > 0 else slowness,
         slots=model.setup.parallel_frames,
         ready_spans=model.ready_spans,
         banned_spans=banned + model.failed_spans,
         stale=stale,
+        share=grant.share,
+        others_clocks=grant.others_clocks,
     )
 
 

@@ -1,6 +1,6 @@
 """Pieces of the status, from what a node knows."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from placerd.core.board import BoardState
@@ -9,15 +9,27 @@ from placerd.core.plan import Plan
 from placerd.core.prediction import Prediction
 from placerd.daemon.children.source_handle import SourceHandle
 from placerd.daemon.cluster.cluster import Survey
+from placerd.daemon.mqtt.protocol import Following
 from placerd.daemon.planning.head import HeadPlanner
-from placerd.daemon.status.status import DomainStatus, PeerStatus, PlanStatus, SourceStatus, Status
+from placerd.daemon.status.status import (
+    DomainStatus,
+    GuestStatus,
+    PeerStatus,
+    PlanStatus,
+    SourceStatus,
+    Status,
+)
 
 RUNNERS_UP = 3
 
 
-def board_fields(node: str, board: BoardState, serving: str | None) -> dict[str, Any]:
+def board_fields(node: str, board: BoardState, followings: Iterable[Following]) -> dict[str, Any]:
     """The fields of `BoardStatus`, which this node's status and its peers' share."""
     reading = board.reading
+    guests = tuple(
+        GuestStatus(head=each.head, demand_ratio=each.grant.demand, share_ratio=each.grant.share)
+        for each in sorted(followings, key=lambda each: -each.grant.demand)
+    )
     return {
         "node": node,
         "board": board.spec.model,
@@ -32,7 +44,8 @@ def board_fields(node: str, board: BoardState, serving: str | None) -> dict[str,
         "memory_available_bytes": reading.memory_available_bytes,
         "power_w": round(reading.power_w, 2),
         "power_source": reading.power_source,
-        "serving": serving,
+        "serving": guests[0].head if guests else None,
+        "guests": guests,
         "max_power_w": board.caps.max_power_w,
         "max_frequency_mhz": board.caps.max_frequency_khz and board.caps.max_frequency_khz / 1000,
         "capped_by": board.verdict.capped_by,
@@ -45,9 +58,9 @@ def peer_statuses(
 ) -> Iterator[PeerStatus]:
     link_to = {link.receiver: link for link in links if link.sender == node}
     for name, announcement in sorted(survey.announcements.items()):
-        link, following = link_to.get(name), announcement.following
+        link = link_to.get(name)
         yield PeerStatus(
-            **board_fields(name, announcement.board, following.head if following else None),
+            **board_fields(name, announcement.board, announcement.followings),
             usable=name in usable,
             bandwidth_mbps=round(link.bandwidth_bytes_per_s * 8 / 1e6, 3) if link else None,
             round_trip_ms=round(link.round_trip_ms, 2) if link else None,
@@ -89,8 +102,8 @@ def source_status(handle: SourceHandle) -> SourceStatus:
 def one_line(status: Status) -> str:
     """For `systemctl status`."""
     parts: list[str] = ["paused" if status.paused else status.role]
-    if status.serving:
-        parts.append(f"serving {status.serving}")
+    if status.guests:
+        parts.append(f"serving {' and '.join(sorted(guest.head for guest in status.guests))}")
     for name, model in status.models.items():
         if model.blocks is None:
             parts.append(f"{'cannot load' if model.error else 'loading'} {model.name}")

@@ -25,6 +25,16 @@ class DomainStatus(Struct, frozen=True, kw_only=True):
     max_mhz: float
 
 
+class GuestStatus(Struct, frozen=True, kw_only=True):
+    """A head that a node works for."""
+
+    head: str
+    demand_ratio: float
+    """The part of the node's time that the head wants."""
+    share_ratio: float
+    """The part that it may have."""
+
+
 class BoardStatus(Struct, frozen=True, kw_only=True):
     node: str
     board: str
@@ -40,7 +50,7 @@ class BoardStatus(Struct, frozen=True, kw_only=True):
     power_w: float
     power_source: Literal["measured", "estimated"]
     serving: str | None
-    """The head whose lease this node is under."""
+    """The first of `guests`, which has the one that wants the most first."""
     max_power_w: float | None = None
     max_frequency_mhz: float | None = None
     capped_by: tuple[Cap, ...] = ()
@@ -48,6 +58,7 @@ class BoardStatus(Struct, frozen=True, kw_only=True):
     duty_ratio: float = 1.0
     """The share of the CPUs' time that `max_power_w` leaves the worker."""
     fans: tuple[Fan, ...] = ()
+    guests: tuple[GuestStatus, ...] = ()
 
 
 class PeerStatus(BoardStatus, frozen=True, kw_only=True):

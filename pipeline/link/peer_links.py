@@ -7,7 +7,7 @@ import socket
 import ssl
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from placerd.pipeline.link import tls
 from placerd.pipeline.link.connection import accept_for_ever
@@ -26,6 +26,7 @@ MAX_ACCEPTED_LINKS = 64
 # Counted apart from the links. Beyond it, the host with the most of them loses its oldest.
 MAX_HANDSHAKES = 32
 REFUSAL_LOG_PERIOD_S = 60.0
+KEY_RETIRED = "its key is no longer accepted"
 
 
 class PeerLinks:
@@ -46,22 +47,34 @@ class PeerLinks:
         self._on_change = on_change
         self.link_received = on_payload
         self.link_admits = admits
-        self._links: set[PeerLink] = set()
+        self._links: dict[PeerLink, str] = {}  # With the name of the identity that made each.
         self._diallers: dict[tuple[str, Address], asyncio.Task[None]] = {}
         self._handshakes: dict[asyncio.Task[None], str] = {}
         self._closed: dict[PeerLink, asyncio.Event] = {}
         self._probed: Collection[str] = ()
         self._refusal_logged_s = -REFUSAL_LOG_PERIOD_S
-        self._client_context = self._context(server=False)
+        self._keys: Sequence[bytes] = ()
+        self._identities: list[tls.Identity] = []
+        if settings.cluster_key:
+            self.use_keys((settings.cluster_key,))
 
     async def listen(self) -> None:
-        context = self._context(server=True)
-        if context and self._settings.link_fd is not None:
-            await accept_for_ever(self._settings.link_fd, lambda raw: self._admit(raw, context))
+        if self._keys and self._settings.link_fd is not None:
+            await accept_for_ever(self._settings.link_fd, self._admit)
+
+    def use_keys(self, keys: Sequence[bytes]) -> None:
+        """The current key first. Links that were made with none of these keys are ended."""
+        if keys == self._keys:
+            return
+        self._keys, aes = keys, tls.has_aes_instructions()
+        self._identities = tls.make_identities(keys, self._settings.cluster_name, aes=aes)
+        for link, name in list(self._links.items()):
+            if not self._accepts(name):
+                link.close(KEY_RETIRED)
 
     def connect(self, addresses: Mapping[str, Address], *, probed: Collection[str]) -> None:
         """Keep a link to each of these nodes, and to no others."""
-        wanted = set(addresses.items()) if self._client_context else set()
+        wanted = set(addresses.items()) if self._keys else set()
         for key in self._diallers.keys() - wanted:
             self._diallers.pop(key).cancel()
             self._errors.pop(key[0], None)
@@ -80,7 +93,7 @@ class PeerLinks:
 
     def set_busy(self, busy: bool) -> None:
         self.busy = busy
-        for link in self._links:
+        for link in tuple(self._links):
             link.ping()
 
     def tick(self, now_s: float, *, stall_s: float) -> None:
@@ -92,7 +105,7 @@ class PeerLinks:
     def link_changed(self, link: PeerLink) -> None:
         by_name = self.dialled if link.dialled else self.accepted
         if not link.is_open:
-            self._links.discard(link)
+            self._links.pop(link, None)
             if link in self._closed:
                 self._closed[link].set()
             if by_name.get(link.peer) is link:
@@ -106,11 +119,8 @@ class PeerLinks:
         if link.greeted:
             self._on_change(link)
 
-    def _context(self, *, server: bool) -> ssl.SSLContext | None:
-        key, cluster = self._settings.cluster_key, self._settings.cluster_name
-        if key is None:
-            return None
-        return tls.make_context(key, cluster, server=server, aes=tls.has_aes_instructions())
+    def _accepts(self, name: str) -> bool:
+        return any(identity.name == name for identity in self._identities)
 
     async def _keep_dialled(self, name: str, address: Address) -> None:
         delays = delays_s(FIRST_REDIAL_DELAY_S, MAX_REDIAL_DELAY_S)
@@ -129,12 +139,15 @@ class PeerLinks:
 
     async def _hold_link(self, name: str, address: Address) -> str | None:
         """Connect, and when the link ends, say why."""
-        assert self._client_context
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            connection = await _secure(await _dial(address), self._client_context, server=False)
+            connection = await self._connect(address)
+        identity = connection.server_hostname or ""
+        if not self._accepts(identity):
+            connection.close()
+            return KEY_RETIRED
         link = PeerLink(connection, self, dialled=name)
         link.probing = name in self._probed
-        self._links.add(link)
+        self._links[link] = identity
         self._closed[link] = asyncio.Event()
         try:
             await self._closed[link].wait()
@@ -143,12 +156,19 @@ class PeerLinks:
             link.close("it is no longer needed")
         return link.error
 
+    async def _connect(self, address: Address) -> ssl.SSLSocket:
+        *newer, oldest = self._identities
+        for identity in newer:
+            with contextlib.suppress(ssl.SSLCertVerificationError):
+                return await _secure(await _dial(address), identity.client, identity.name)
+        return await _secure(await _dial(address), oldest.client, oldest.name)
+
     def _note_error(self, name: str, error: str) -> None:
         if self._errors.get(name) != error:
             log.debug("no link to %s: %s", name, error)
         self._errors[name] = error
 
-    def _admit(self, raw: socket.socket, context: ssl.SSLContext) -> None:
+    def _admit(self, raw: socket.socket) -> None:
         hosts = {task: host for task, host in self._handshakes.items() if not task.done()}
         if len(hosts) >= MAX_HANDSHAKES:
             counts = Counter(hosts.values())
@@ -156,20 +176,26 @@ class PeerLinks:
             evicted.cancel()
             del hosts[evicted]
         host = _host_of(raw)
-        self._handshakes = hosts | {asyncio.create_task(self._accept(raw, host, context)): host}
+        self._handshakes = hosts | {asyncio.create_task(self._accept(raw, host)): host}
 
-    async def _accept(self, raw: socket.socket, host: str, context: ssl.SSLContext) -> None:
+    async def _accept(self, raw: socket.socket, host: str) -> None:
         if sum(not link.dialled for link in self._links) >= MAX_ACCEPTED_LINKS:
             self._note_refusal(host, f"there are {MAX_ACCEPTED_LINKS} links already")
             raw.close()
             return
+        identities = self._identities
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                connection = await _secure(raw, context, server=True)
+                # A node of 0.1.0 names no identity, and is taken to have the older key.
+                connection = await _secure(raw, identities[-1].server, None)
         except OSError as error:
             self._note_refusal(host, tls.explain(error))
+            return
+        name = next(each.name for each in identities if each.server is connection.context)
+        if self._accepts(name):
+            self._links[PeerLink(connection, self)] = name
         else:
-            self._links.add(PeerLink(connection, self))
+            connection.close()
 
     def _note_refusal(self, host: str, reason: str) -> None:
         if time.monotonic() - self._refusal_logged_s > REFUSAL_LOG_PERIOD_S:
@@ -201,10 +227,15 @@ async def _dial(address: Address) -> socket.socket:
     raise failure
 
 
-async def _secure(raw: socket.socket, context: ssl.SSLContext, *, server: bool) -> ssl.SSLSocket:
-    """Shake hands here, not in asyncio's transport, which would copy every tensor twice more."""
+async def _secure(raw: socket.socket, context: ssl.SSLContext, asking: str | None) -> ssl.SSLSocket:
+    """Shake hands here, not in asyncio's transport, which would copy every tensor twice more.
+
+    The end that dialled is `asking` for an identity by its name.
+    """
     with raw:
-        connection = context.wrap_socket(raw, server_side=server, do_handshake_on_connect=False)
+        connection = context.wrap_socket(
+            raw, server_side=asking is None, server_hostname=asking, do_handshake_on_connect=False
+        )
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(connection)
         while True:

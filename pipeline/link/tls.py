@@ -2,13 +2,18 @@
 
 Every node derives the same signing key and self-signed certificate, and trusts nothing else. So a
 finished handshake proves that the other end holds the cluster key, and session keys are fresh.
+
+While the key is rotated a node has two identities. The end that dials names the one that it wants.
 """
 
 import datetime
+import hashlib
 import os
 import re
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -23,6 +28,35 @@ VALID_UNTIL = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)
 
 _CHACHA = "ECDHE-ECDSA-CHACHA20-POLY1305"
 _WRONG_KEY_ALERTS = ("TLSV1_ALERT_UNKNOWN_CA", "TLSV1_ALERT_DECRYPT_ERROR")
+
+
+class Identity(NamedTuple):
+    """What one cluster key makes of a node."""
+
+    name: str
+    """Sent in the clear as the server's name. It tells no more than the certificate does."""
+    client: ssl.SSLContext
+    server: ssl.SSLContext
+
+
+def make_identities(keys: Sequence[bytes], cluster: str, *, aes: bool) -> list[Identity]:
+    """One for each key, in their order. Any of their server contexts answers to all the names."""
+    identities = [
+        Identity(
+            _name(_derive_key(key, cluster)),
+            make_context(key, cluster, server=False, aes=aes),
+            make_context(key, cluster, server=True, aes=aes),
+        )
+        for key in keys
+    ]
+    servers = {identity.name: identity.server for identity in identities}
+
+    def choose(connection: Any, name: str | None, _context: object) -> None:
+        connection.context = servers.get(name or "", connection.context)
+
+    for server in servers.values():
+        server.sni_callback = choose
+    return identities
 
 
 def has_aes_instructions(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
@@ -71,6 +105,13 @@ def _derive_key(cluster_key: bytes, cluster: str) -> Ed25519PrivateKey:
     purpose = b"placerd tensor link 1\0" + cluster.encode()
     seed = HKDF(hashes.SHA256(), length=32, salt=None, info=purpose).derive(cluster_key)
     return Ed25519PrivateKey.from_private_bytes(seed)
+
+
+def _name(key: Ed25519PrivateKey) -> str:
+    public = key.public_key().public_bytes(
+        serialization.Encoding.Raw, serialization.PublicFormat.Raw
+    )
+    return f"key-{hashlib.sha256(public).hexdigest()[:16]}"
 
 
 def _certify(key: Ed25519PrivateKey) -> x509.Certificate:

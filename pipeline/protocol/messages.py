@@ -121,7 +121,13 @@ class Orders(Struct, frozen=True, kw_only=True):
     """Peers that follow this head: keep a link to each, probe it, and send it the models."""
     services: tuple[Service, ...] = ()
     addresses: dict[str, Address] = {}
-    """Of the leased peers, or of the other nodes that serve the same head."""
+    """Of the leased peers, and of the other nodes that serve the same heads."""
+    has_spare_time: bool = True
+    """False: the own models need the whole board, so refuse other heads' frames."""
+    reserved_bytes: int | None = None
+    """Free memory that no stage of another head may take. None on a node without a model."""
+    cluster_keys: tuple[bytes, ...] = ()
+    """The current one first. With none, the key that the worker started with holds."""
     shedding: bool = False
     """Compute nothing here: the board is too hot."""
     allowed_cores: float | None = None

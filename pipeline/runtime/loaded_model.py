@@ -82,6 +82,7 @@ class LoadedModel:
         self._watch = context.watch(settings)
         self._tuner = tuner
         self.setup = tuner.chosen
+        self.account.slots = self.setup.parallel_frames
         self._slots = threading.Semaphore(self.setup.parallel_frames)
         # One more thread decodes and packs frames while every slot is busy.
         has_spare_thread = settings.threads is None and core_count() > 1
@@ -289,6 +290,7 @@ class LoadedModel:
         if first or not self._wanted:
             before, self.setup = self.setup, first or self._tuner.chosen
             if self.setup.parallel_frames != before.parallel_frames:
+                self.account.slots = self.setup.parallel_frames
                 self._slots = threading.Semaphore(self.setup.parallel_frames)
 
     def _next_to_build(self) -> tuple[Span, EngineSetup] | None:

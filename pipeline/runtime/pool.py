@@ -47,13 +47,21 @@ class ThreadPool:
     ) -> None:
         """Run `work` on a thread, and `then` back on the loop, with its result or its error.
 
-        Accounts that have work waiting get equal time on the threads.
+        Accounts that have work waiting get equal time on the threads, and guests' get what is left.
         """
         if self._put_off is None:
             self._unfinished += 1
             self._jobs.put((work, then), account or self._common)
         else:
             self._put_off.append(((work, then), account))
+
+    def crowds_out(self, guest: Account) -> bool:
+        return self._jobs.crowds_out(guest)
+
+    def withdraw(self, guest: Account, error: Exception) -> None:
+        """Answer a guest's work that has not started with `error`."""
+        for _, then in self._jobs.withdraw(guest):
+            self._finish(then, error)
 
     async def drained(self) -> None:
         """Wait for all that has been handed over so far."""

@@ -38,6 +38,8 @@ class Guest:
         self._head = head
         self._downloading = downloading
         self._spans: Sequence[Span] = ()
+        self._admitted: Sequence[Span] = ()
+        self._denied: tuple[Span, ...] = ()
         self._timing: Timing | None = None
         self._error: str | None = None
         self._loading = asyncio.create_task(self._load_until_done())
@@ -47,7 +49,9 @@ class Guest:
     def status(self) -> ModelStatus:
         if self.model is None:
             return ModelStatus(model_id=self.offer.model_id, error=self._error)
-        return replace(self.model.status, name=self.offer.name, timing=self._timing)
+        status = self.model.status
+        failed = status.failed_spans + self._denied
+        return replace(status, name=self.offer.name, timing=self._timing, failed_spans=failed)
 
     @property
     def head_link(self) -> PeerLink | None:
@@ -56,7 +60,14 @@ class Guest:
     def want(self, spans: Sequence[Span]) -> None:
         self._spans = spans
         if self.model:
-            self.model.want(spans)
+            admitted = self._within_memory(self.model, spans)
+            self._denied = tuple(span for span in spans if span not in admitted)
+            self._admitted = admitted
+            self.model.want(admitted)
+
+    def retry_denied(self) -> None:
+        if self._denied:
+            self.want(self._spans)
 
     def close(self) -> None:
         self._loading.cancel()
@@ -64,6 +75,21 @@ class Guest:
             self.model.close()
         self.model = self.download = None
         self._context.report_soon()
+
+    def _within_memory(self, model: LoadedModel, spans: Sequence[Span]) -> Sequence[Span]:
+        """Leave out new stages that would take the memory kept for the node's own models."""
+        reserved_bytes = self._context.orders.reserved_bytes
+        new = [span for span in spans if span not in self._admitted and not model.is_ready(span)]
+        if reserved_bytes is None or not new:
+            return spans
+        model.want([span for span in spans if span not in new])  # The others' memory comes free.
+        room_bytes, denied = model.room_bytes - reserved_bytes, []
+        for span in new:
+            if (size_bytes := model.graph.memory_bytes(span)) > room_bytes:
+                denied.append(span)
+            else:
+                room_bytes -= size_bytes
+        return [span for span in spans if span not in denied]
 
     def _fetch_again(self) -> None:
         if self.model:
@@ -108,7 +134,8 @@ class Guest:
             usual_s=time_ms / 1000 * sum(work) / sum(work[slice(*span)]),
             on_damaged=self._fetch_again,
         )
-        self.model.want(self._spans)
+        self._admitted = ()
+        self.want(self._spans)
 
     async def _fetch(self) -> None:
         store, offer = self._context.store, self.offer

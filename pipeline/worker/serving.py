@@ -24,6 +24,7 @@ from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import Packed
 from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
 from placerd.pipeline.runtime.memory_budget import MemoryBudget, NoRoomError
+from placerd.pipeline.runtime.turns import Account
 from placerd.pipeline.worker.guest import Guest
 
 # A head's windows keep it far below this.
@@ -32,12 +33,17 @@ MAX_QUEUED_FRAMES = 64
 MAX_UNUSED_OFFERS = 128
 
 
+class _TakenBackError(PlacerdError):
+    """A frame was waiting for time that the node's own models now need."""
+
+
 class PeerService:
     def __init__(self, context: WorkerContext) -> None:
         self.queued_frames = 0
         self._context = context
         self._offers: WeakKeyDictionary[PeerLink, dict[str, ModelOffer]] = WeakKeyDictionary()
         self._guests: dict[tuple[str, str], Guest] = {}  # By head and revision.
+        self._accounts: dict[str, Account] = {}  # By head, so that heads get equal turns.
         # Models of one head come one at a time, which keeps the requests to it few.
         self._downloading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -63,6 +69,7 @@ class PeerService:
 
     def follow_orders(self) -> None:
         """Hold each model that both control and its head name."""
+        self._keep_accounts({service.head for service in self._context.orders.services})
         before, self._guests = self._guests, {}
         for service in self._context.orders.services:
             key = (service.head, service.revision)
@@ -78,6 +85,14 @@ class PeerService:
             for guest in gone:
                 guest.close()
             self._context.free_memory_soon()
+
+    def tick(self) -> None:
+        """Hand back frames that would go on waiting, since their heads' clients wait for them."""
+        for account in self._accounts.values():
+            if reason := self._lack_of_time(account):
+                self._context.compute.withdraw(account, _TakenBackError(reason))
+        for guest in self._guests.values():
+            guest.retry_denied()
 
     def on_link_changed(self, link: PeerLink) -> None:
         if link.dialled and not link.responsive:
@@ -124,7 +139,16 @@ class PeerService:
         step = model.reserve(work.stages[work.position])
         compute = partial(_compute, step, memory, head, work, body)
         then = partial(self._pass_on, head, work, len(body))
-        self._context.compute.run(compute, then, model.account)
+        account = self._accounts[work.head]
+        account.slots = model.setup.parallel_frames
+        self._context.compute.run(compute, then, account)
+
+    def _keep_accounts(self, heads: set[str]) -> None:
+        for head in self._accounts.keys() - heads:
+            reason = f"{self._context.settings.node} does not serve {head}"
+            self._context.compute.withdraw(self._accounts.pop(head), _TakenBackError(reason))
+        for head in heads - self._accounts.keys():
+            self._accounts[head] = Account(is_guest=True)
 
     def _offer_for(self, service: Service) -> ModelOffer | None:
         link = self._context.links.accepted.get(service.head)
@@ -162,7 +186,12 @@ class PeerService:
             return f"{node} has not loaded the model"
         if not model.is_ready(work.stages[work.position].span):
             return f"{node} has not built its stage"
-        return None
+        return self._lack_of_time(self._accounts[work.head])
+
+    def _lack_of_time(self, guest: Account) -> str | None:
+        if self._context.orders.has_spare_time and not self._context.compute.crowds_out(guest):
+            return None
+        return f"{self._context.settings.node} needs its time for its own frames"
 
     def _lack_of_room(self, work: Work, body_bytes: int) -> str | None:
         """Why the frame does not fit just now. Raises NoRoomError if it never will."""
@@ -181,6 +210,9 @@ class PeerService:
     ) -> None:
         self.queued_frames -= 1
         self._context.memory.held_bytes -= size_bytes
+        if isinstance(outcome, _TakenBackError):
+            self._refuse(work, str(outcome))
+            return
         if isinstance(outcome, Exception):
             if head.is_open:
                 self._fail(work, outcome)

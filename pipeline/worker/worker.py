@@ -69,8 +69,9 @@ class Worker:
     def _follow(self, orders: Orders) -> None:
         self._context.orders = orders
         self._context.allowance.limit(orders.allowed_cores)
-        unwanted = {self._settings.node, *(service.head for service in orders.services)}
-        addresses = {name: at for name, at in orders.addresses.items() if name not in unwanted}
+        if orders.cluster_keys:
+            self._peer_links.use_keys(orders.cluster_keys)
+        addresses = {n: at for n, at in orders.addresses.items() if n != self._settings.node}
         self._peer_links.connect(addresses, probed=orders.leased)
         self._head.follow_orders()
         self._service.follow_orders()
@@ -105,6 +106,7 @@ class Worker:
             now_s = time.monotonic()
             self._peer_links.tick(now_s, stall_s=now_s - due_s if now_s - due_s > TICK_S else 0.0)
             self._head.tick(now_s)
+            self._service.tick()
             self._context.memory.tick(now_s)
             for watch in list(self._context.watches.values()):
                 if stuck := watch.tick(now_s):

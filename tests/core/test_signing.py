@@ -43,6 +43,22 @@ def test_any_change_breaks_the_signature(key, topic, payload):
         Signer(key).open(topic, payload, dict)
 
 
+OLD, NEW = b"k" * 32, b"n" * 32
+
+
+@pytest.mark.parametrize("other", [[OLD], [NEW, OLD], [NEW], [b"x" * 32, NEW]])
+def test_a_node_with_two_keys_talks_to_any_that_has_either(other):
+    both, other = Signer(NEW, OLD), Signer(*other)
+    assert other.open("a", both.seal("a", 1), int) == both.open("a", other.seal("a", 1), int) == 1
+    with pytest.raises(WrongKeyError):
+        Signer(b"y" * 32).open("a", both.seal("a", 1), int)
+
+
+def test_the_signature_that_the_first_release_reads_is_the_previous_keys():
+    sealed = json.loads(Signer(NEW, OLD).seal("a/b", {"split": 3}))
+    assert sealed["signature"] == json.loads(SEALED)["signature"]
+
+
 def test_another_version_is_named_whatever_else_it_holds():
     with pytest.raises(WrongVersionError, match="version 2"):
         SIGNER.open("a/b", json.dumps({"version": 2, "new": []}).encode(), dict)

@@ -46,8 +46,9 @@ def test_a_head_uses_only_its_allowed_peers_and_sees_them_leave(cluster, model):
     head.wait_until(lambda status: [peer["node"] for peer in status["peers"]] == ["c"])
 
 
-def test_an_idle_head_serves_a_busy_one_until_it_has_frames_of_its_own(cluster, model):
-    first, second = (cluster.node(name, pipeline={"model": model}) for name in "ab")
+def test_a_head_that_does_not_lend_serves_only_until_it_has_frames_of_its_own(cluster, model):
+    sections = {"pipeline": {"model": model}, "cluster": {"lend": False}}
+    first, second = (cluster.node(name, **sections) for name in "ab")
     for head in (first, second):
         head.wait_until(lambda status: status["plan"] and status["peers"])
     with Load(first.socket, model, frames_per_s=100):
@@ -107,7 +108,7 @@ def test_a_head_hands_over_a_peer_that_cannot_take_its_model(cluster, model):
     padded = onnx.load(model)
     padded.doc_string = "x" * (2 << 20)
     onnx.save(padded, large)
-    peer = cluster.node("p", pipeline={"model_cache_mb": 1})
+    peer = cluster.node("p", pipeline={"model_cache_mb": 1}, cluster={"lend": False})
     cluster.node("large", pipeline={"model": large}, cluster={"peers": ["p"]})
     peer.wait_until(lambda status: "model" in problem_codes(status))
     cluster.node("small", pipeline={"model": model}, cluster={"peers": ["p"]}).wait_for_peers("p")

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from placerd.daemon.cluster.recruiting import MAX_PEERS, choose_peers
+from placerd.daemon.mqtt.protocol import LENDING, MAX_GUESTS, Following
 from tests.support.announcements import announcement
 
 
@@ -88,3 +89,30 @@ def test_unusable_peers_make_way_for_others():
     full = settle({"h": BUSY}, MAX_PEERS)
     heads = {"h": BUSY | {"unusable_peers": tuple(full)}}
     assert settle(heads, 0, serving=full | {"new": None})["new"] == "h"
+
+
+def lender(name, guests=(), **fields):
+    followings = tuple(Following(head=head, head_nonce=head, model=None) for head in guests)
+    return announcement(name, features=(LENDING,), guests=followings, **fields)
+
+
+@pytest.mark.parametrize("own", [BUSY, IDLE])
+def test_a_head_asks_every_lender_even_a_busy_one_that_has_other_guests(own):
+    others = {"head": lender("head", **BUSY), "peer": lender("peer", ["head"], serving="old")}
+    assert choose_peers("h", announcement("h", **own), others, in_use=()) == ["peer", "head"]
+
+
+def test_a_head_asks_only_the_lenders_that_it_is_allowed():
+    others = {name: lender(name) for name in "pq"}
+    own = announcement("h", allowed_peers=("q",), **BUSY)
+    assert choose_peers("h", own, others, in_use=()) == ["q"]
+
+
+def test_an_idle_guest_of_a_full_lender_makes_way_for_a_busy_head():
+    guests = [f"h{number}" for number in range(MAX_GUESTS)]
+    idle, late = announcement("h0", **IDLE), announcement("late", **BUSY)
+    full = {"p": lender("p", guests)}
+    assert choose_peers("late", late, full, in_use=()) == []
+    assert choose_peers("h0", idle, full, in_use=()) == ["p"]
+    assert choose_peers("h0", idle, full | {"late": late}, in_use=()) == []
+    assert choose_peers("h0", idle, {"p": lender("p", guests[1:]), "late": late}, in_use=()) == []

@@ -44,7 +44,7 @@ def test_a_message_with_any_field_replaced_is_refused_or_sound(message, data):
         opened = SIGNER.open("t", SIGNER.seal("t", document), type(message))
         assert SIGNER.open("t", SIGNER.seal("t", opened), type(message)) == opened
         if isinstance(opened, Announcement):
-            assert 0 <= board_fields("n", opened.board, None)["load_ratio"] <= 1
+            assert 0 <= board_fields("n", opened.board, opened.followings)["load_ratio"] <= 1
 
 
 def test_fields_that_a_later_release_adds_are_ignored():

@@ -13,9 +13,9 @@ def context(*, server, key=KEY, cluster="default", aes=True):
     return tls.make_context(key, cluster, server=server, aes=aes)
 
 
-def shake_hands(client_context, server_context):
+def shake_hands(client_context, server_context, name=None):
     to_client, to_server = ssl.MemoryBIO(), ssl.MemoryBIO()
-    client = client_context.wrap_bio(to_client, to_server)
+    client = client_context.wrap_bio(to_client, to_server, server_hostname=name)
     server = server_context.wrap_bio(to_server, to_client, server_side=True)
     for end in (client, server) * 3:
         try:
@@ -55,6 +55,18 @@ def test_the_server_checks_the_client_too(has_certificate, aes):
     client.verify_mode = ssl.CERT_NONE
     with pytest.raises(ssl.SSLError, match=r"CERTIFICATE"):
         shake_hands(client, context(server=True, aes=aes))
+
+
+@pytest.mark.parametrize("aes", [True, False])
+def test_a_server_with_two_keys_answers_with_the_one_that_is_asked_for(aes):
+    new, old = tls.make_identities([b"n" * 32, KEY], "default", aes=aes)
+    (stranger,) = tls.make_identities([b"x" * 32], "default", aes=aes)
+    for client, name in ((new.client, new.name), (old.client, old.name), (old.client, None)):
+        shake_hands(client, old.server, name)
+    stranger.client.verify_mode = ssl.CERT_NONE
+    for name in (new.name, old.name, stranger.name):
+        with pytest.raises(ssl.SSLError, match="CERTIFICATE"):
+            shake_hands(stranger.client, old.server, name)
 
 
 def test_the_certificate_is_valid_on_any_date_that_a_board_may_believe():
