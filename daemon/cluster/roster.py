@@ -111,4 +111,8 @@ def refusal_of(node: str, error: MessageError) -> Problem:
             message=f"Node {node} speaks {error}.",
             fix="Upgrade the older of the two.",
         )
-    return Problem(code="bad_announcement", message=f"Node {node} sent an unreadable announcement.")
+    return Problem(
+        code="bad_announcement",
+        message=f"Node {node} sent an unreadable announcement.",
+        fix="Run the same version on every node.",
+    )
