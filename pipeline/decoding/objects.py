@@ -46,7 +46,7 @@ def shapes(
         poses = _keypoints(found.extras.reshape(-1, *shape), placement).tolist()
         yield from ({"box": box, "keypoints": pose} for box, pose in zip(boxes, poses, strict=True))
     elif output.form.oriented:
-        for points in map(_turned, found.corners, found.extras[:, -1]):
+        for points in map(_turned, found.corners.astype(float), found.extras[:, -1]):
             upright = placement.to_source(np.r_[points.min(0), points.max(0)])
             # Cut off at the picture's edges, it would no longer be a rectangle.
             turned = placement.to_source(points, clip=False)

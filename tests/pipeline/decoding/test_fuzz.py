@@ -6,7 +6,7 @@ import typing
 
 import msgspec
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from placerd.core.errors import PlacerdError
@@ -118,6 +118,7 @@ def test_outputs_of_any_shape_are_read_or_refused_by_classify(output, scores, en
     st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12), ODD_NUMBERS), max_size=4),
     arrays(st.just((1, 4, 6, 8))),
 )
+@example(detectors.by_class(), 1, [(0, 0, 3e38)], np.zeros((1, 4, 6, 8)))
 def test_damage_to_the_rows_that_matter_gives_sound_objects_or_an_error(
     rows, extra_count, damage, prototypes
 ):
