@@ -1,5 +1,9 @@
 """`placerd evaluate`."""
 
+import contextlib
+import os
+import textwrap
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +19,8 @@ if TYPE_CHECKING:
 
 _PATH = click.Path(path_type=Path)
 MAX_LOAD_PEAK_RATIO = 100
+# A shorter one would pass between two looks at the daemon.
+MIN_LIVE_PERIOD_S = 0.25
 
 
 @click.command()
@@ -24,7 +30,8 @@ MAX_LOAD_PEAK_RATIO = 100
     multiple=True,
     metavar="NAME",
     help="dqn, planner, foresight, local, fixed, deal, random, static, untrained, dvfs-only, "
-    "split-only or file.py:Class. May be repeated.  [default: every built-in one]",
+    "split-only, file.py:Class or, with --live, as-found. May be repeated.  "
+    "[default: every built-in one]",
 )
 @click.option(
     "--objective",
@@ -53,7 +60,7 @@ MAX_LOAD_PEAK_RATIO = 100
     type=float,
     metavar="R",
     help="Scale the load so that its 99th-percentile second is R times what a cool head does "
-    "alone.  [default: 1.5]",
+    "alone.  [default: 1.5; with --live, a file keeps its own rates]",
 )
 @click.option(
     "--reward",
@@ -67,7 +74,7 @@ MAX_LOAD_PEAK_RATIO = 100
     type=click.IntRange(1, 86_400),
     default=180,
     show_default=True,
-    help="The length of each run.",
+    help="The length of each run. With --live, of all of a policy's turns.",
 )
 @click.option("--jobs", type=click.IntRange(1, 256), help="Processes.  [default: one per CPU]")
 @click.option(
@@ -78,7 +85,8 @@ MAX_LOAD_PEAK_RATIO = 100
     show_default=True,
     help="The folder for the report, the plots and the records.",
 )
-@click.option("--live", is_flag=True, help="Run each policy in turn on the running cluster.")
+@click.option("--live", is_flag=True, help="Let the policies take turns on the running cluster.")
+@click.option("--model", metavar="NAME", help="With --live, which of the node's models.")
 @config_option
 @json_option
 def evaluate(
@@ -96,22 +104,26 @@ def evaluate(
     jobs: int | None,
     output: Path,
     live: bool,
+    model: str | None,
     config_path: Path | None,
     as_json: bool,
 ) -> None:
     """Compare policies on scenarios that training never saw."""
     from placerd.agents.own_reward import load_reward
     from placerd.simulation.evaluation.evaluation import (
-        LIVE_POLICIES,
         POLICIES,
         EvaluationSettings,
+        evaluate_simulated,
         find_checkpoints,
     )
+    from placerd.simulation.evaluation.live_summary import AS_FOUND, LIVE_POLICIES
     from placerd.simulation.evaluation.report import make_report, write_report
     from placerd.simulation.scenarios import OBJECTIVES
 
     if live and (traces or table or objectives):
         raise click.UsageError("--live takes the links, the model and the objective as they are")
+    if not live and (model or AS_FOUND in policies):
+        raise click.UsageError(f"--model and --policy {AS_FOUND} go with --live")
     if load_peak_ratio is not None and not (load and 0 < load_peak_ratio <= MAX_LOAD_PEAK_RATIO):
         raise click.UsageError(
             f"--load-peak goes with --load, and must be above 0 and at most {MAX_LOAD_PEAK_RATIO}"
@@ -119,12 +131,13 @@ def evaluate(
     if reward:
         load_reward(reward)
     policies = policies or (LIVE_POLICIES if live else POLICIES)
+    deciding = [policy for policy in policies if policy != AS_FOUND]
     settings = EvaluationSettings(
         policies=policies,
         objectives=() if live else tuple(dict.fromkeys(objectives or OBJECTIVES)),
         seeds=1 if live else seeds,
         duration_s=seconds,
-        checkpoints=find_checkpoints(checkpoint, policies) if checkpoint else (),
+        checkpoints=find_checkpoints(checkpoint, deciding) if checkpoint else (),
         traces=traces,
         table=table,
         load=load,
@@ -135,8 +148,13 @@ def evaluate(
         _require_claims(settings)
     # Before the work, so that a folder that cannot be made costs no time.
     output.mkdir(parents=True, exist_ok=True)
-    trials = _run(settings, jobs, live, config_path)
-    report = make_report(trials, settings, "live" if live else "simulated")
+    with _progress() as show:
+        if live:
+            trials, summary = _run_live(settings, config_path, model, show)
+        else:
+            jobs = jobs or len(os.sched_getaffinity(0))
+            trials, summary = evaluate_simulated(settings, jobs=jobs, on_progress=show), None
+    report = make_report(trials, settings, "live" if live else "simulated", summary)
     if as_json:
         print_json(report)
     else:
@@ -175,31 +193,34 @@ def _fail_on_missed_claims(report: "EvaluationReport") -> None:
         raise PlacerdError(f"the DQN missed {len(missed)} of its claims:{''.join(missed)}")
 
 
-def _run(
-    settings: "EvaluationSettings", jobs: int | None, live: bool, config_path: Path | None
-) -> list["ScoredRun"]:
-    import os
+def _run_live(
+    settings: "EvaluationSettings",
+    config_path: Path | None,
+    model: str | None,
+    on_progress: Callable[[int, int], None],
+) -> tuple[list["ScoredRun"], str]:
+    from placerd.daemon.config.file import salvage_config
+    from placerd.simulation.evaluation.live_rounds import LiveNode, evaluate_live
 
+    config = salvage_config(config_path)
+    node = LiveNode(
+        control_socket=config.node.control_socket,
+        frame_socket=config.node.frame_socket,
+        period_s=max(config.control.period_s, MIN_LIVE_PERIOD_S),
+        model=model,
+    )
+    return evaluate_live(settings, node, on_progress=on_progress)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
-
-    from placerd.daemon.config.file import salvage_config
-    from placerd.simulation.evaluation.evaluation import evaluate_live, evaluate_simulated
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Evaluating", total=None)
-
-        def show(done: int, total: int) -> None:
-            progress.update(task, completed=done, total=total)
-
-        if live:
-            config = salvage_config(config_path)
-            return evaluate_live(
-                settings, config.node.control_socket, config.control.period_s, on_progress=show
-            )
-        jobs = jobs or len(os.sched_getaffinity(0))
-        return evaluate_simulated(settings, jobs=jobs, on_progress=show)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
 def _print_tables(report: "EvaluationReport") -> None:
@@ -212,6 +233,8 @@ def _print_tables(report: "EvaluationReport") -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
+    if report.summary:
+        click.echo(textwrap.fill(report.summary, min(console.width, 100)) + "\n")
     for table in tables(report):
         shown = Table(*table.header, title=table.title, title_justify="left", box=box.SIMPLE_HEAD)
         for column in shown.columns[1:]:

@@ -17,7 +17,7 @@ def bin_of(latency_s: float) -> float:
     return _BINS_S[bisect.bisect_left(_BINS_S, latency_s, hi=len(_BINS_S) - 1)]
 
 
-def percentile_s(latencies: Sequence[tuple[float, float]], quantile: float) -> float | None:
+def percentile(latencies: Sequence[tuple[float, float]], quantile: float) -> float | None:
     """The least latency that this share of the frames stay within. None without frames."""
     ordered = sorted(pair for pair in latencies if pair[1])
     if not ordered:

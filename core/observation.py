@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from placerd.core.board import BoardState, Clocks
-from placerd.core.latencies import Latencies, percentile_s
+from placerd.core.latencies import Latencies, percentile
 from placerd.core.plan import Codec, Pin, Plan, Precision, Span
 from placerd.core.profile import ModelProfile
 
@@ -130,7 +130,7 @@ class Traffic(Struct, frozen=True, kw_only=True):
     @property
     def latency_p95_ms(self) -> float | None:
         """The 95th percentile of `latencies`, rounded up by at most 2%."""
-        latency_s = percentile_s(self.latencies, 0.95)
+        latency_s = percentile(self.latencies, 0.95)
         return latency_s and 1000 * latency_s
 
     def within(self, max_fps: float | None) -> "Traffic":

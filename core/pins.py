@@ -28,6 +28,14 @@ def apply_pin(plan: Plan, observation: Observation) -> Plan:
     )
 
 
+def with_pinned_governor(plan: Plan, pin: Pin) -> Plan:
+    if pin.governor is None:
+        return plan
+    if pin.governor == "as-found":
+        return Plan(plan.routes)
+    return replace(plan, low_floor=pin.governor == "under-ceiling")
+
+
 def pinned_clocks(clocks: Clocks, pin: Pin, node: str, spec: BoardSpec) -> Clocks:
     """A domain's own pin wins over the one for all domains. Both round down to a level."""
     own = (pin.clocks or {}).get(node, {})

@@ -18,6 +18,9 @@ Span = tuple[Split, Split]
 Codec = Literal["raw", "zstd", "float16", "float16_zstd", "int8", "int8_zstd"]
 Precision = Literal["exact", "float16", "int8"]
 
+Governor = Literal["held", "under-ceiling", "as-found"]
+"""The kernel's governor is held at a plan's levels, is free under them, or has every level."""
+
 CODECS_BY_PRECISION: dict[Precision, tuple[Codec, ...]] = {
     "exact": ("raw", "zstd"),
     "float16": ("raw", "zstd", "float16", "float16_zstd"),
@@ -105,3 +108,4 @@ class Pin(Struct, frozen=True, kw_only=True):
     frequency_khz: int | None = None
     """For every domain of every node, rounded down to a level."""
     clocks: dict[str, Clocks] | None = None
+    governor: Governor | None = None

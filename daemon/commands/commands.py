@@ -6,7 +6,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from placerd.core.observation import Objective
-from placerd.core.plan import MAX_ROUTES, Route, Split
+from placerd.core.plan import MAX_ROUTES, Governor, Route, Split
 from placerd.core.signing import MessageError, decode
 from placerd.daemon.config.config import Positive
 
@@ -42,6 +42,7 @@ class SetPin(_ModelCommand, frozen=True, tag="pin"):
     frequency_mhz: Positive | None = None
     routes: Annotated[tuple[Route, ...], Meta(min_length=1, max_length=MAX_ROUTES)] | None = None
     clocks_mhz: dict[str, dict[str, Positive]] | None = None
+    governor: Governor | None = None
     duration_s: Positive | None = None
 
 

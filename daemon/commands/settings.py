@@ -174,7 +174,7 @@ class Settings:
 
 
 def clocks_only(pin: Pin) -> Pin:
-    return Pin(frequency_khz=pin.frequency_khz, clocks=pin.clocks)
+    return Pin(frequency_khz=pin.frequency_khz, clocks=pin.clocks, governor=pin.governor)
 
 
 def pin_from(command: SetPin) -> Pin:
@@ -187,9 +187,12 @@ def pin_from(command: SetPin) -> Pin:
         routes=command.routes,
         frequency_khz=_khz(command.frequency_mhz) if command.frequency_mhz else None,
         clocks=clocks or None,
+        governor=command.governor,
     )
+    if pin.governor == "as-found" and (pin.frequency_khz or pin.clocks):
+        raise PlacerdError("governor=as-found sets no clock, so it does not go with a frequency")
     if pin == Pin():
-        raise PlacerdError("pin needs split, frequency_mhz, routes or clocks_mhz")
+        raise PlacerdError("pin needs split, frequency_mhz, routes, clocks_mhz or governor")
     return pin
 
 

@@ -12,7 +12,7 @@ from placerd.core.errors import PlanError
 from placerd.core.names import DEFAULT_NAME
 from placerd.core.objectives import reward
 from placerd.core.observation import Link, NodeView, Observation, Traffic
-from placerd.core.pins import apply_pin
+from placerd.core.pins import apply_pin, with_pinned_governor
 from placerd.core.plan import WORKING_FOR_S, Plan, Route
 from placerd.core.planner import Planner
 from placerd.core.prediction import Candidate, Prediction
@@ -130,11 +130,14 @@ class HeadPlanner:
             return problems
         if self.rollout.is_stranded:
             message = "No route can run the model: the nodes lack the memory, or are too hot."
-            problems.append(Problem(code="no_route", message=message))
+            fix = "Cool the boards, free some memory, or add a node."
+            problems.append(Problem(code="no_route", message=message, fix=fix))
         try:
             check_pin(self.observation.pin, self.observation)
         except PlanError as error:
-            problems.append(Problem(code="pin_suspended", message=f"The pin must wait: {error}."))
+            message = f"The pin must wait: {error}."
+            fix = "Wait for that node, or run `placerd ctl unpin`."
+            problems.append(Problem(code="pin_suspended", message=message, fix=fix))
         return problems
 
     def _without_idle_stale(self, nodes: dict[str, NodeView]) -> dict[str, NodeView]:
@@ -174,7 +177,7 @@ class HeadPlanner:
             plan = self._agreeable(self.policy.host.decide(observation, self.planner))
         else:
             plan = _unplanned(observation)
-        self.rollout.propose(plan)
+        self.rollout.propose(with_pinned_governor(plan, observation.pin))
         self.decisions += 1
         self.decision_s += time.perf_counter() - started_s
 

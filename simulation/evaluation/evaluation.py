@@ -4,12 +4,11 @@ import itertools
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
@@ -20,13 +19,12 @@ from placerd.agents.training.runs import is_checkpoint_of
 from placerd.core.errors import PlacerdError
 from placerd.core.observation import Objective
 from placerd.core.tuning import TUNINGS
-from placerd.simulation.evaluation.rivals import Entrant, play, simulate
+from placerd.simulation.evaluation.rivals import Entrant, simulate
 from placerd.simulation.evaluation.scores import ScoredRun, mean_log_merit
 from placerd.simulation.held_out import LOAD_PEAK_RATIO, evaluation_scenarios
 from placerd.simulation.held_out_loads import held_out_loads
 from placerd.simulation.loads import read_load
 from placerd.simulation.models import Workload
-from placerd.simulation.simulator.live import LiveCluster
 from placerd.simulation.tables import read_table
 from placerd.simulation.traces import read_traces
 from placerd.simulation.world import Scenario
@@ -47,7 +45,6 @@ POLICIES = (
     "untrained",
     *ABLATIONS,
 )
-LIVE_POLICIES = ("dqn", "planner", "local")
 
 # Where `placerd train` saves.
 CHECKPOINT_FOLDER = Path("checkpoints")
@@ -163,29 +160,6 @@ def evaluate_simulated(
         if trial.label == entrant.label
         and (trial.label != "planner" or trial.tuning == best[trial.objective])
     ]
-
-
-def evaluate_live(
-    settings: EvaluationSettings,
-    control_socket: Path,
-    period_s: float,
-    *,
-    on_progress: Callable[[int, int], None],
-) -> list[ScoredRun]:
-    """One policy after another, so a later one finds the boards as the last one left them."""
-    if seers := {"foresight", "static"}.intersection(settings.policies):
-        raise PlacerdError(f"{min(seers)} needs the future, which only a simulation has")
-    entrants = entrants_for(settings.policies, settings.checkpoints)
-    trials: list[ScoredRun] = []
-    with LiveCluster(control_socket, period_s=period_s) as cluster, redirect_stdout(sys.stderr):
-        objective = cluster.observe().goal.objective
-        for entrant in entrants:
-            on_progress(len(trials), len(entrants))
-            run = play(
-                replace(entrant, reward=settings.reward), cluster, settings.duration_s, seed=0
-            )
-            trials.append(ScoredRun.of(entrant, run, objective, "live", seed=0))
-    return trials
 
 
 def _rounds(settings: EvaluationSettings) -> Iterator[tuple[Scenario, int]]:

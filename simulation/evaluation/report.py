@@ -43,6 +43,8 @@ class EvaluationReport(Struct, frozen=True, kw_only=True):
     settings: EvaluationSettings
     results: list[PolicyResult]
     claims: list[Finding]
+    summary: str | None = None
+    """Of a live run, in plain words."""
 
 
 class Table(Struct, frozen=True):
@@ -52,14 +54,18 @@ class Table(Struct, frozen=True):
 
 
 def make_report(
-    trials: Sequence[ScoredRun], settings: EvaluationSettings, source: Source
+    trials: Sequence[ScoredRun],
+    settings: EvaluationSettings,
+    source: Source,
+    summary: str | None = None,
 ) -> EvaluationReport:
     return EvaluationReport(
         software=importlib.metadata.version("placerd"),
         source=source,
         settings=settings,
         results=results_of(trials),
-        # Live runs follow one another, so they are not paired and prove no claim.
+        summary=summary,
+        # The claims are about the held-out scenarios, over several seeds.
         claims=list(check_claims(trials, under_load=bool(settings.load)))
         if source == "simulated"
         else [],
@@ -89,6 +95,7 @@ def write_report(folder: Path, report: EvaluationReport, trials: Sequence[Scored
         writer.writerows(records)
     sections = [
         "# placerd evaluation",
+        *filter(None, [report.summary]),
         "Each objective is judged by one measure, and more is better: frames/s, the inverse of the "
         "latency, or delivery per watt. Delivery is the share of the wanted frames that came, so a "
         "policy can lead in it while it draws more watts. ± is a 95% interval over the seeds.",

@@ -57,7 +57,7 @@ class _Stalled(BaseException):
     """Not an Exception, which a policy might catch."""
 
 
-class _Player:
+class Player:
     """Asks a policy for plans as the daemon does, but lets none of its failures pass."""
 
     def __init__(self, entrant: Entrant, cluster: SteppedCluster, policy: Policy) -> None:
@@ -87,13 +87,13 @@ class _Player:
         return Plan(plan.routes) if entrant.only == "split" else plan
 
 
-def play(entrant: Entrant, cluster: SteppedCluster, duration_s: float, seed: int) -> RivalRun:
-    """Call it on the main thread, where a signal can interrupt a user's policy that stalls."""
+def player_for(entrant: Entrant, cluster: SteppedCluster, seed: int) -> Player:
+    """Let it play on the main thread, where a signal can interrupt a user's policy that stalls."""
     if entrant.policy == "untrained":
-        return _Player(entrant, cluster, UntrainedPolicy(seed)).play(duration_s)
+        return Player(entrant, cluster, UntrainedPolicy(seed))
     name = "planner" if entrant.policy == "foresight" else entrant.policy
     policy = load_policy(name, seed=seed, checkpoint=entrant.checkpoint)
-    return _Player(entrant, cluster, policy).play(duration_s)
+    return Player(entrant, cluster, policy)
 
 
 def simulate(entrant: Entrant, scenario: Scenario, seed: int) -> RivalRun:
@@ -101,7 +101,7 @@ def simulate(entrant: Entrant, scenario: Scenario, seed: int) -> RivalRun:
         return RivalRun(best_static_run(scenario, seed, entrant.own_reward))
     if entrant.policy == "fixed":
         return _best_split_in_hindsight(entrant, scenario, seed)
-    return play(entrant, SimulatedCluster(scenario, seed), scenario.duration_s, seed)
+    return player_for(entrant, SimulatedCluster(scenario, seed), seed).play(scenario.duration_s)
 
 
 def _pin(entrant: Entrant, observation: Observation) -> Pin:
@@ -140,7 +140,7 @@ def _best_split_in_hindsight(entrant: Entrant, scenario: Scenario, seed: int) ->
         return summarise(run.steps).merit(scenario.goal.objective)
 
     best = max(map(held, _single_cuts(SimulatedCluster(scenario, seed))), key=merit)
-    player = _Player(entrant, SimulatedCluster(scenario, seed), FixedPolicy(best.steps[0].split))
+    player = Player(entrant, SimulatedCluster(scenario, seed), FixedPolicy(best.steps[0].split))
     return max(best, player.play(scenario.duration_s), key=merit)
 
 

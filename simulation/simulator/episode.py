@@ -5,14 +5,14 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from placerd.core.latencies import percentile
 from placerd.core.objectives import RewardFunction, RewardTerms, reward_terms
 from placerd.core.observation import Objective, Observation, Traffic
 from placerd.core.plan import Plan
-from placerd.simulation.simulator.cluster import Outcome, SimulatedCluster
+from placerd.simulation.simulator.cluster import Outcome
 
 
 class SteppedCluster(Protocol):
@@ -20,7 +20,7 @@ class SteppedCluster(Protocol):
 
     def observe(self) -> Observation: ...
 
-    def step(self, plan: Plan) -> Outcome: ...
+    def step(self, plan: Plan, decide_again: Callable[[Observation], Plan], /) -> Outcome: ...
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -93,10 +93,7 @@ def _run_period(
         plan, traffic = decide(sudden), traffic + sudden.traffic
         return plan
 
-    if isinstance(cluster, SimulatedCluster):
-        outcome = cluster.step(plan, decide_again)
-    else:
-        outcome = cluster.step(plan)
+    outcome = cluster.step(plan, decide_again)
     return plan, outcome, traffic
 
 
@@ -121,12 +118,5 @@ def summarise(steps: Sequence[Step]) -> EpisodeSummary:
         target_met_ratio=statistics.fmean(met) if met else None,
         seconds_over_limit=sum(step.duration_s for step in steps if step.outcome.over_limit),
         reward=statistics.fmean([step.reward.total for step in steps], seconds),
-        latency_p95_ms=_percentile_ms([each for o in outcomes for each in o.latencies], 0.95),
+        latency_p95_ms=percentile([(ms, n) for o in outcomes for n, ms in o.latencies], 0.95),
     )
-
-
-def _percentile_ms(latencies: Sequence[tuple[float, float]], quantile: float) -> float | None:
-    if not any(frames for frames, _ in latencies):
-        return None
-    frames, ms = np.array(sorted(latencies, key=lambda pair: pair[1])).T
-    return float(ms[np.searchsorted(frames.cumsum(), quantile * frames.sum())])
