@@ -68,8 +68,11 @@ class BestClass(Agreement):
     def expected_ratio(self) -> float:
         """Near ties are too rare to count, so each picture's error is tried on every lead."""
         before, after = np.transpose(self._leads)
+        # How small the very smallest leads are is luck, so the lowest quarter is spread evenly.
+        leads, count = np.sort(before), len(before) // 4
+        leads[:count] = leads[count] * (np.arange(count) + 0.5) / max(count, 1)
         # An error is as likely to widen a lead as to narrow it.
-        overturned = np.mean(np.abs(after - before)[:, None] > before) / 2
+        overturned = np.mean(np.abs(after - before)[:, None] > leads) / 2
         return min(1 - float(overturned), self.ratio() + 1 / len(before))
 
     def _log_scores(self, outputs: Tensors) -> Array:

@@ -33,9 +33,12 @@ def test_a_classifier_agrees_where_its_best_class_is_the_same(compared):
     assert compared(None, same, same, same, other).ratio() == 0.75
 
 
-def test_an_error_that_overturned_no_lead_is_still_expected_to_overturn_a_smaller_one(compared):
-    agreement = compared(None, ([[-1, 9]], [[-1, 8]]), ([[-1, -0.9]], [[-1, -0.9]]))
-    assert (agreement.ratio(), agreement.expected_ratio()) == (1, 7 / 8)
+@pytest.mark.parametrize(("error", "expected"), [(0.4, 1), (0.6, 7 / 8)])
+def test_errors_that_overturned_no_lead_are_expected_to_overturn_smaller_ones(
+    compared, error, expected
+):
+    agreement = compared(None, *[([[-1, 0]], [[-1, error]])] * 4)
+    assert (agreement.ratio(), agreement.expected_ratio()) == (1, expected)
 
 
 @pytest.mark.parametrize(
