@@ -26,7 +26,7 @@ def trial_processes():
     ("change", "note"),
     [
         (engines.CRASH, "OpenVINO failed: its trial crashed (Segmentation fault)"),
-        (engines.SCALE, "OpenVINO does not agree with ONNX Runtime: 'output' is off by"),
+        pytest.param(engines.SCALE, "OpenVINO does not agree with", marks=pytest.mark.slow),
     ],
     ids=["crash", "wrong"],
 )

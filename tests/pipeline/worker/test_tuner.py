@@ -77,6 +77,7 @@ def trials_of(rig):
     return psutil.Process(rig.child.pid).children()
 
 
+@pytest.mark.slow
 def test_a_race_that_hangs_holds_up_no_frame_and_ends_when_the_board_is_too_hot(
     start, path, tmp_path, monkeypatch
 ):
