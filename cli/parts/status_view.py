@@ -20,7 +20,7 @@ _UNKNOWN = "-"
 _HELD_BACK_BY: dict[Bottleneck, str] = {
     "compute": "Held back by compute: the slowest stage sets the pace.",
     "link": "Held back by the link: tensors take longer to send than to compute.",
-    "heat": "Held back by heat: a higher clock would pass a temperature limit.",
+    "heat": "Held back by heat: a higher clock would pass a temperature limit or a cap.",
     "memory": "Held back by memory: a better placement does not fit.",
     "demand": "Nothing holds it back: it delivers all that is asked for.",
 }
@@ -102,6 +102,9 @@ def _summary(status: Status) -> Iterator[Text]:
         yield _text("Dry run: no clock is changed.", "yellow")
     if status.overrides:
         yield _text(f"Overrides: {msgspec.json.encode(status.overrides).decode()}", "yellow")
+    if status.persisted:
+        kept = msgspec.json.encode(status.persisted).decode()
+        yield _text(f"Kept after a restart: {kept}", "yellow")
     if _has_named_models(status):
         for name, state in status.models.items():
             yield from _model(name, state)
@@ -147,6 +150,13 @@ def _frames(status: Status | ModelState) -> Iterator[Text]:
         f"{frames.delivered} delivered, {frames.failed} failed, {frames.dropped} dropped, "
         f"{frames.rerun} rerun"
     )
+    if frames.arrival_latency_ms and frames.latency_p95_ms:
+        yield _text(
+            f"From arrival: {frames.arrival_latency_ms:.0f} ms each, 95% within "
+            f"{frames.latency_p95_ms:.0f} ms; backlog {frames.backlog}"
+        )
+    if status.max_fps:
+        yield _text(f"Capped at {status.max_fps:g} frames/s by max_fps", "yellow")
     limits = ((status.target_fps, "{:g} frames/s"), (status.max_latency_ms, "at most {:g} ms"))
     if targets := [pattern.format(value) for value, pattern in limits if value]:
         verdicts = {None: ("not measured yet", ""), True: ("met", "green")}

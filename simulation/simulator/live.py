@@ -75,7 +75,11 @@ class LiveCluster:
     def count_period(self, decide_again: Decide | None = None) -> Outcome:
         """Wait until a period's traffic has been counted."""
         started_s, period, unseen = time.monotonic(), Traffic(), Traffic()
-        while period.window_s < 0.9 * self._period_s:
+        # The daemon is on this machine, and so shares its monotonic clock.
+        ends_s = (
+            max(self._observation.time_s, started_s - 0.2 * self._period_s) + 0.9 * self._period_s
+        )
+        while self._observation.time_s < ends_s or not period.window_s:
             if time.monotonic() - started_s > PATIENCE_S + self._period_s:
                 raise PlacerdError("the daemon has stopped counting frames; see `placerd status`")
             before, latest = self._observation, self._latest()
@@ -85,7 +89,7 @@ class LiveCluster:
             period, unseen = period + latest.traffic, unseen + latest.traffic
             self._observation = replace(latest, traffic=unseen)
             is_sudden = unseen.backlog_frames and not before.traffic.backlog_frames
-            if decide_again and is_sudden and period.window_s < 0.9 * self._period_s:
+            if decide_again and is_sudden and latest.time_s < ends_s:
                 self._pin(decide_again(self.observe()))
                 unseen = Traffic()
         return _as_measured(replace(self._observation, traffic=period))

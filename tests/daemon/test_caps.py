@@ -11,6 +11,7 @@ import pytest
 from placerd.pipeline import Client
 from placerd.simulation.loads import read_load
 from tests.support.boards import limits_khz
+from tests.support.cameras import motion_jpeg_camera
 from tests.support.cluster import Cluster, problem_codes
 from tests.support.models import random_frame, tiny_cnn
 from tests.support.system import PLACERD
@@ -111,3 +112,16 @@ def test_caps_from_set_reach_the_board_and_a_persisted_one_outlasts_a_restart(no
     placerd(node, "ctl", "unset", "max_power_w")
     status = node.wait_until(lambda status: not (status["problems"] or status["capped_by"]))
     assert (status["max_power_w"], status["persisted"]) == (9, {})
+
+
+@pytest.mark.slow
+def test_a_camera_drops_what_max_fps_holds_back_and_no_target_is_missed():
+    with Cluster() as cluster, motion_jpeg_camera("red", gap_s=0.02) as camera:
+        pipeline = {"model": tiny_cnn(cluster.folder / "tiny.onnx"), "max_fps": 2}
+        source = {"uri": f"http://127.0.0.1:{camera.port}/"}
+        node = cluster.node("a", pipeline=pipeline, source=source, control={"objective": "energy"})
+        frames = node.wait_until(lambda status: status["frames"]["delivered"] >= 4)["frames"]
+        assert frames["delivered"] <= 2 * frames["counted_s"] + 1
+        assert frames["offered"] > frames["dropped"] > 0
+        node.wait_until(lambda status: status["target_met"] and status["ready"])
+        assert node.command("observe")["traffic"]["offered_frames"] <= 2

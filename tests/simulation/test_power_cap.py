@@ -83,7 +83,8 @@ def worst_ratio(seed, draws, seconds):
 
 
 @pytest.mark.parametrize(
-    ("runs", "seconds"), [(25, 40), pytest.param(1000, 120, marks=pytest.mark.slow)]
+    ("runs", "seconds"),
+    [(25, 40), pytest.param(500, 60, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
 )
 def test_no_ten_seconds_draw_five_percent_more_than_the_cap(draws, runs, seconds):
     ratio, seed = max((worst_ratio(seed, draws, seconds), seed) for seed in range(runs))

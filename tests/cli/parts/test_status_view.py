@@ -11,7 +11,7 @@ from placerd.core.board import Fan
 from placerd.core.plan import Route
 from placerd.core.prediction import Bottleneck
 from placerd.core.problem import Problem
-from placerd.daemon.status.status import EngineStatus
+from placerd.daemon.status.status import EngineStatus, FrameStatus
 from placerd.pipeline.protocol.engine_setup import RaceEntry
 from tests.support.statuses import bare_status, head_status, model_state, peer_status, plan_status
 
@@ -21,6 +21,16 @@ def shown(status, width=100):
     with console.capture() as capture:
         console.print(render(status))
     return [" ".join(line.split()) for line in capture.get().splitlines()]
+
+
+def test_caps_and_waiting_are_shown():
+    frames = FrameStatus(arrival_latency_ms=210, latency_p95_ms=480, backlog=2)
+    caps = {"capped_by": ("power",), "duty_ratio": 0.3, "persisted": {"max_power_w": 6}}
+    lines = shown(head_status(frames=frames, **caps), width=160)
+    assert "From arrival: 210 ms each, 95% within 480 ms; backlog 2" in lines
+    assert "Capped at 15 frames/s by max_fps" in lines
+    assert 'Kept after a restart: {"max_power_w":6}' in lines
+    assert any(line.endswith("power cap 6 W, works 30% of the time") for line in lines)
 
 
 def test_each_node_has_a_row():
