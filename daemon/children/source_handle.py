@@ -1,27 +1,21 @@
-"""The control process's view of a source: it keeps the source going, and publishes its results."""
+"""The control process's view of a source: it keeps the source's process going, and hears it."""
 
 import collections
 import copy
-import functools
-import logging
-import re
 import threading
 import time
 
 import msgspec
 from msgspec.structs import replace
 
-from placerd.core.names import DEFAULT_NAME
 from placerd.core.problem import Problem
 from placerd.daemon.children.source_activity import SourceActivity, SourceDeath
-from placerd.daemon.children.source_health import SourceHealth
+from placerd.daemon.children.source_health import SourceHealth, naming
+from placerd.daemon.children.source_publisher import SourcePublisher
 from placerd.daemon.children.watch_journal import WatchJournal, journal_path
 from placerd.daemon.config.config import Config
-from placerd.daemon.config.sources import OWN_KEYS, NamedSource
+from placerd.daemon.config.sources import NamedSource
 from placerd.daemon.mqtt.broker import Broker
-from placerd.daemon.mqtt.protocol import Topics
-from placerd.daemon.mqtt.result_queue import ResultQueue
-from placerd.daemon.mqtt.source_topics import SourceTopics
 from placerd.pipeline.protocol.preview_messages import preview_socket
 from placerd.pipeline.protocol.source_messages import (
     CameraSettings,
@@ -41,32 +35,12 @@ from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.support.child import Child
 from placerd.support.periodic import Periodic
 
-log = logging.getLogger(__name__)
-
 TICK_S = 0.5
-# Results that wait longer than this have a slow broker, or one that is as good as away.
-SLOW_BROKER_S = 0.5
-STUCK_BROKER_S = 60.0
 # A frame that may only have been under way when something else killed the source gets this many.
 MAX_STRIKES = 3
 
-_OWN_KEY = re.compile(rf"(?<![\w/])source\.({'|'.join(OWN_KEYS)})\b")
 _RETRY_FIX = "Check the source's keys in the config, and what they name. placerd keeps trying."
 _COUNT_FIX = "Mend source.count."
-_LINK_FIX = "Lower source.max_fps, make the results smaller, or mend the link to the broker."
-_NO_BROKER = Problem(
-    code="source",
-    message="source.uri waits until the broker takes its results.",
-    fix="Check that the broker runs, and that it takes one more connection from this node.",
-)
-_SLOW_BROKER = Problem(
-    code="source", message="The source waits for a slow broker to take its results.", fix=_LINK_FIX
-)
-_LOSS = Problem(
-    code="source",
-    message="Results of the source are lost: the broker is away, too slow, or refuses their size.",
-    fix=_LINK_FIX,
-)
 
 
 class SourceHandle:
@@ -80,25 +54,15 @@ class SourceHandle:
         self.stopped = False
         self.child: Child | None = None
         self.scene = SourceScene()
-        self.frame_counts = dict.fromkeys(("published", "failed", "dropped", "lost", "still"), 0)
-        """By outcome, since the source was added. Each frame is counted once."""
         self._config = config
-        self._counting = threading.Lock()
-        self._taken_dropped = self._noted_lost = 0
-
-        self._topics = SourceTopics(config, source.name)
-        self._results = None
-        if broker:
-            topic = Topics(config.cluster.name).of(config.node.id, "result")
-            will_topic = self._topics.availability
-            self._results = ResultQueue(broker, topic, name=source.name, will_topic=will_topic)
-        else:
-            log.warning("there is no mqtt.host, so the source %s publishes nothing", source.name)
+        self._settings = _settings_for(source, config)
+        self._publisher = SourcePublisher(self._settings, config, broker)
+        self.frame_counts = self._publisher.frame_counts
+        self._taken_dropped = 0
 
         # Guards what follows, which the child's thread and the timer share.
         self._lock = threading.RLock()
         self._running = source
-        self._settings = _settings_for(source, config)
         self._progress = SourceProgress()
         self._journal: WatchJournal | None = None
         self._health = SourceHealth()
@@ -114,8 +78,7 @@ class SourceHandle:
         self._begin_anew()
         self.update()
         self._timer.start()
-        if self._results:
-            self._results.start()
+        self._publisher.start()
 
     def update(self) -> None:
         """Have a process with the wanted keys, or none. Files go on where the last one stopped."""
@@ -132,10 +95,7 @@ class SourceHandle:
         self._timer.stop()
         self._end_process()
         self._show()
-        if self._results:
-            if clear_topics:
-                self._results.retain({})
-            self._results.stop()
+        self._publisher.stop(clear_topics=clear_topics)
         if self._journal:
             self._journal.flush()
 
@@ -145,29 +105,29 @@ class SourceHandle:
     @property
     def problems(self) -> tuple[Problem, ...]:
         """Each names this source, unless it is the config's `source`."""
-        problems = list(self._troubles())
+        with self._lock:
+            problems = list(dict.fromkeys(self._health.problems(time.monotonic()).values()))
         if fault := self.scene.count_fault:
             problems.append(Problem(code="count", message=f"No count: {fault}.", fix=_COUNT_FIX))
-        return tuple(_naming(self.source.name, problem) for problem in problems)
+        return tuple(naming(self.source.name, problem) for problem in problems)
 
     @property
     def up(self) -> bool:
         """Whether frames that go in come out as good results, if only slowly."""
-        return self._health.has_begun and set(self._troubles()) <= {_SLOW_BROKER}
+        with self._lock:
+            troubles = self._health.problems(time.monotonic()).keys()
+            return self._health.has_begun and troubles <= {"slow_broker"}
 
     def take_dropped(self) -> int:
         """The frames that a live source has dropped since the last call."""
         before, self._taken_dropped = self._taken_dropped, self.frame_counts["dropped"]
         return self._taken_dropped - before
 
-    def _troubles(self) -> tuple[Problem, ...]:
-        with self._lock:
-            return tuple(dict.fromkeys(self._health.problems(time.monotonic()).values()))
-
     def _adopt(self, source: NamedSource) -> None:
         with self._lock:
             old, new = self._settings, _settings_for(source, self._config)
             self._running, self._settings = source, new
+            self._publisher.configure(new)
             counts = {label: n for label, n in self.scene.counts.items() if label in new.count}
             self.scene = SourceScene(counts=counts)
         if (old.uri, old.loop, old.watch) != (new.uri, new.loop, new.watch):
@@ -185,8 +145,6 @@ class SourceHandle:
         with self._lock:
             self._progress, self._journal = progress, journal
             self._strikes.clear()
-            if self._results:
-                self._results.reliable = not (settings.loop or settings.is_live)
 
     def _start_process(self) -> None:
         with self._lock:
@@ -213,15 +171,8 @@ class SourceHandle:
         self.scene = SourceScene(self.scene.motion and False, self.scene.counts)
 
     def _show(self) -> None:
-        if self._results:
-            with self._lock:
-                motion, counts = self.scene.motion, self.scene.counts
-                payloads = self._topics.payloads(is_up=self.up, motion=motion, counts=counts)
-                self._results.retain(payloads)
-
-    def _count(self, outcome: str, frames: int = 1) -> None:
-        with self._counting:
-            self.frame_counts[outcome] += frames
+        with self._lock:
+            self._publisher.show(self.scene, is_up=self.up)
 
     def _on_event(self, event: SourceEvent) -> None:
         if isinstance(event, SourceResult):
@@ -244,7 +195,7 @@ class SourceHandle:
             case SourceAlive(camera_hangs=True):
                 activity.note_camera_hang()
             case SourceDropped():
-                self._count("dropped", event.frames)
+                self._publisher.count("dropped", event.frames)
             case SourceStill():
                 self._note_still(event.mark)
             case SourceScene():
@@ -265,9 +216,8 @@ class SourceHandle:
 
     def _wait_for_broker(self) -> None:
         """Hold files up: once the channel is full, the source stalls. Not one that is stopping."""
-        if self._results is None or self._settings.is_live:
-            return
-        while self.child and self.child.rest(0) and not self._results.wait_for_room(TICK_S / 2):
+        child = self.child
+        while child and child.rest(0) and not self._publisher.wait_for_room(TICK_S / 2):
             self._is_held_up = True
         self._is_held_up = False
 
@@ -275,26 +225,10 @@ class SourceHandle:
         self._progress.note_result(result.frame, mark, watched=self._settings.is_watched)
         self._strikes.pop(mark, None)
         self._health.note_result(result.error, now_s)
-        if result.error is None:
+        if self.child and result.error is None:
             self.child.note_healthy()
-        outcome = "failed" if result.error else "published"
-        on_done = functools.partial(self._on_done, outcome, self._journal, mark)
-        if self._results is None:
-            on_done(True)
-            return
-        self._results.put(msgspec.json.encode(result), on_done)
-        self._drop_stale(self._results)
-
-    def _drop_stale(self, results: ResultQueue) -> None:
-        if self._settings.is_live or (self._settings.loop and not results.connected):
-            results.drop_stale()
-
-    def _on_done(
-        self, outcome: str, journal: WatchJournal | None, mark: bytes, delivered: bool
-    ) -> None:
-        self._count(outcome if delivered else "lost")
-        if delivered and journal:
-            journal.add(mark)
+        journal = self._journal
+        self._publisher.publish(result, lambda: journal.add(mark) if journal else None)
 
     def _note_step(self, step: SourceStep, now_s: float) -> None:
         self._activity.note_step(step, self._listened_s)
@@ -303,7 +237,7 @@ class SourceHandle:
 
     def _note_still(self, mark: bytes) -> None:
         self._activity.note_still()
-        self._count("still")
+        self._publisher.count("still")
         if mark:
             self._progress.note_done(mark, watched=self._settings.is_watched)
             if self._journal:
@@ -312,7 +246,7 @@ class SourceHandle:
     def _count_abandoned(self, outcome: str) -> None:
         """Files that were with the model are read again, but a live source's frames are gone."""
         if self._settings.is_live:
-            self._count(outcome, self._activity.pending)
+            self._publisher.count(outcome, self._activity.pending)
         self._activity.note_stop()
 
     def _on_exit(self, status: int) -> None:
@@ -355,22 +289,11 @@ class SourceHandle:
             self._health.note("delay", self._activity.delay(self._listened_s), now_s)
             if self.child and self._activity.must_end(self._listened_s):
                 self.child.kill()
-            if self._results:
-                self._check_broker(self._results, now_s)
-                self._show()
+            for trouble, problem in self._publisher.check().items():
+                self._health.note(trouble, problem, now_s)
+            self._show()
         if self._journal:
             self._journal.flush()
-
-    def _check_broker(self, results: ResultQueue, now_s: float) -> None:
-        self._drop_stale(results)
-        lost_before, self._noted_lost = self._noted_lost, self.frame_counts["lost"]
-        self._health.note("loss", _LOSS if self._noted_lost > lost_before else None, now_s)
-        is_waiting = results.delay_s > SLOW_BROKER_S and not self._settings.is_live
-        is_away = not results.connected or results.delay_s > STUCK_BROKER_S
-        self._health.note("no_broker", _NO_BROKER if is_waiting and is_away else None, now_s)
-        self._health.note(
-            "slow_broker", _SLOW_BROKER if is_waiting and not is_away else None, now_s
-        )
 
 
 def _settings_for(source: NamedSource, config: Config) -> SourceSettings:
@@ -390,15 +313,3 @@ def _settings_for(source: NamedSource, config: Config) -> SourceSettings:
         limits=source.limits,
         camera=msgspec.convert(keys, CameraSettings, from_attributes=True),
     )
-
-
-def _naming(name: str, problem: Problem) -> Problem:
-    """A problem that speaks of `source`, in the words of an entry of `sources`."""
-    if name == DEFAULT_NAME:
-        return problem
-
-    def renamed(text: str) -> str:
-        return _OWN_KEY.sub(lambda match: f"sources.{name}.{match[1]}", text)
-
-    message = f"Source {name}: {renamed(problem.message)}"
-    return replace(problem, message=message, fix=problem.fix and renamed(problem.fix))

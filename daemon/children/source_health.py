@@ -1,9 +1,14 @@
 """Says whether a source's frames come out as good results, and if not, why."""
 
 import math
+import re
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
+from placerd.core.names import DEFAULT_NAME
 from placerd.core.problem import Problem
+from placerd.daemon.config.sources import OWN_KEYS
 
 Trouble = Literal["failure", "death", "delay", "errors", "loss", "no_broker", "slow_broker"]
 
@@ -17,6 +22,8 @@ LINGER_S = 5.0
 LINGER_AGAIN_S = 60.0
 FORGET_AFTER_S = 120.0
 MAX_QUOTED_CHARACTERS = 400
+
+_OWN_KEY = re.compile(rf"(?<![\w/])source\.({'|'.join(OWN_KEYS)})\b")
 
 
 class _Spell(NamedTuple):
@@ -92,3 +99,15 @@ class SourceHealth:
             message=f"Every frame of the source fails: {self._first_error}.",
             fix="Check the pictures, and that source.task suits the model. Try `placerd infer`.",
         )
+
+
+def naming(name: str, problem: Problem) -> Problem:
+    """A problem that speaks of `source`, in the words of that entry of `sources`."""
+    if name == DEFAULT_NAME:
+        return problem
+
+    def renamed(text: str) -> str:
+        return _OWN_KEY.sub(lambda match: f"sources.{name}.{match[1]}", text)
+
+    message = f"Source {name}: {renamed(problem.message)}"
+    return replace(problem, message=message, fix=problem.fix and renamed(problem.fix))

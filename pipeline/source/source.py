@@ -60,7 +60,7 @@ from placerd.pipeline.source.watch import Watch
 from placerd.support.backoff import delays_s
 from placerd.support.child import connect_to_parent
 from placerd.support.periodic import Periodic
-from placerd.support.uris import shown
+from placerd.support.uris import ADDRESS_FIX, is_address, shown
 
 log = logging.getLogger(__name__)
 
@@ -237,7 +237,10 @@ class Source:
         settings, path = self._settings, Path(self._uri)
         if not os.path.exists(path):  # noqa: PTH110 (it never raises)
             raise SourceError(
-                f"{shown(self._uri)} does not exist, or placerd's user may not reach it"
+                f"{shown(self._uri)} does not exist, or placerd's user may not reach it",
+                f"It looks like a mistyped address. {ADDRESS_FIX}"
+                if is_address(self._uri)
+                else None,
             )
         is_animation = path.suffix.lower() in ANIMATION_SUFFIXES
         has_pictures = path.is_dir() or (is_picture_file(path) and not is_animation)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 
@@ -9,6 +10,12 @@ import psutil
 import pytest
 
 from tests.support.broker import Listener
+from tests.support.cameras import (
+    RtspCamera,
+    camera_whose_video_stops,
+    motion_jpeg_camera,
+    snapshot_camera,
+)
 from tests.support.cgroups import MemoryCgroup
 from tests.support.cluster import Cluster, problem_codes, usable_peers
 from tests.support.shaped_link import ShapedLink
@@ -153,6 +160,65 @@ def test_a_slow_broker_holds_files_up_but_no_heartbeat_or_command(head):
         published = results(listener, count)
         assert [each["frame"] for each in published] == list(range(len(published)))
         assert status["frames"]["delivered"] < len(published) + 50
+
+
+def test_files_that_are_read_once_all_get_through_a_slow_broker(head):
+    with slow_link() as (cluster, listener, link):
+        head(cluster, pictures=400, task="floats", prefix=link.near.prefix)
+        published = results(listener, 400, timeout_s=180)
+        assert listener.payloads("placerd/default/a/availability") == [b"online"]
+    assert [each["frame"] for each in published] == list(range(400))
+
+
+def test_a_cameras_results_stay_fresh_behind_a_slow_broker_and_each_loss_is_counted(head):
+    with slow_link() as (cluster, listener, link), contextlib.ExitStack() as stack:
+        with link.near.entered():
+            camera = stack.enter_context(motion_jpeg_camera(RED, gap_s=0.02))
+        source = {"uri": f"http://127.0.0.1:{camera.port}/"}
+        daemon = head(cluster, pictures=0, task="floats", source=source, prefix=link.near.prefix)
+        daemon.wait_until(
+            lambda status: "Results of the source are lost" in source_problems(status)
+        )
+        latest = results(listener, 150)[-1]
+        # In order, the 150th would have been taken 15 s ago.
+        assert time.time() - latest["time"] < 8
+        assert listener.command("a", "stop")["ok"]
+
+        def is_accounted_for(status):
+            frames, heard = status["sources"]["default"]["frames"], listener.documents(TOPIC)
+            missing = heard[-1]["frame"] + 1 - len(heard)
+            return (
+                frames["published"] == len(heard)
+                and frames["lost"] <= missing <= frames["lost"] + frames["dropped"]
+            )
+
+        daemon.wait_until(is_accounted_for)
+
+
+def test_each_kind_of_camera_gives_results_or_a_problem_at_its_real_pace(cluster, tmp_path):
+    cameras = {
+        "snapshot": snapshot_camera(GREEN),
+        "udp": RtspCamera(GREEN, tcp_refusal=461),
+        "password": RtspCamera(GREEN, login="admin:Wal#nut"),
+        "esp32": motion_jpeg_camera(GREEN, boundary_first=False, chunked=True),
+        "slow rtsp": RtspCamera(GREEN, start_s=20),
+        "slow http": motion_jpeg_camera(GREEN, start_s=20),
+        "only sound": camera_whose_video_stops(),
+    }
+    with contextlib.ExitStack() as stack, Listener(cluster.broker) as listener:
+        sources = {}
+        for name, camera in cameras.items():
+            scheme = "rtsp" if isinstance(stack.enter_context(camera), RtspCamera) else "http"
+            login = f"{camera.login}@" if camera.login else ""
+            sources[name] = {"uri": f"{scheme}://{login}127.0.0.1:{camera.port}/a", "max_fps": 2}
+        cameras["only sound"].gap_s = 0.15
+        pipeline = {"model": colour_model(tmp_path / "colours.onnx")}
+        daemon = cluster.node("a", pipeline=pipeline, sources=sources)
+        daemon.wait_until(lambda status: "fell silent" in source_problems(status))
+        wait_for(lambda: {each["source"] for each in listener.documents(TOPIC)} == set(cameras))
+    found = {(each["source"], each["result"][0]["class"]) for each in listener.documents(TOPIC)}
+    assert {source for source, number in found if number != 1} == {"only sound"}
+    assert not re.search("Source (slow|snapshot|esp32)|Wal#nut", daemon.log)
 
 
 def test_huge_results_on_a_slow_link_do_not_fill_a_small_node(head):
