@@ -142,20 +142,26 @@ fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 
 ##@ Benchmarks, for a quiet machine
 .PHONY: bench-serving
-.PHONY: bench-race bench-swaps bench-turns
+.PHONY: bench-race bench-swaps bench-turns bench-video bench-cameras
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
 .PHONY: bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
 bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals, and the codecs
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.codec_quality --frames 50)
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.pipeline $(ARGS)
-	$(if $(ARGS),,$(MAKE) bench-serving)
+	$(if $(ARGS),,$(MAKE) bench-serving bench-video bench-cameras)
 
 bench-split: system-packages $(DEV) ## Only ResNet-18 on two nodes against one
 	$(BIN)/python -m benchmarks.pipeline --parts split $(ARGS)
 
 bench-serving: system-packages $(DEV) $(EXPORTER) ## What HTTP, Frigate's socket and the live page cost
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-video: system-packages $(DEV) $(EXPORTER) ## An H.264 file to MQTT, against Ultralytics
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.video $(ARGS)
+
+bench-cameras: system-packages $(DEV) $(EXPORTER) ## Eight cameras: shares, cost and motion
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.cameras $(ARGS)
 
 bench-race: $(DEV) ## The race of engines and slots: ARGS='MODEL.onnx ...'
 	$(BIN)/python -m benchmarks.race $(ARGS)

@@ -95,7 +95,7 @@ def _results(client: "Client", paths: tuple[Path, ...]) -> Iterator[tuple["Sourc
             source="infer", model=model, frame=number, name=frame.name, time=frame.time
         )
         try:
-            content = frame.load()
+            content = frame.load().for_model(reader.input_size, reader.description.preprocessing)
             found = reader.read(client.infer(content.pixels), name=frame.name, size=content.size)
         except FrameTimeoutError:
             raise  # Every other picture would wait as long.

@@ -22,12 +22,15 @@ class Sources:
     """For the agent's thread. Processes are started and ended on another, in the order asked."""
 
     def __init__(self, config: Config, broker: Broker | None) -> None:
-        self._config, self._broker = config, broker
+        self._broker = broker
         self._changer = concurrent.futures.ThreadPoolExecutor(1, "sources")
-        self.by_name: dict[str, SourceHandle] = {}
+        self.by_name = {
+            name: SourceHandle(source, config, broker)
+            for name, source in sources_of(config).items()
+        }
 
     def start(self) -> None:
-        self.configure(self._config)
+        self._make([handle.open for handle in self.by_name.values()])
 
     def stop(self) -> None:
         self._changer.shutdown()

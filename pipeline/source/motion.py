@@ -57,7 +57,7 @@ def _blurred(grey: Array) -> Array:
     """The mean of each 3 × 3 pixels."""
     values = grey.astype(np.float32)
     rows = values[:-2] + values[1:-1] + values[2:]
-    return (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / 9
+    return np.asarray((rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / 9)
 
 
 def _quantiles(picture: Array, *shares: float) -> list[float]:
