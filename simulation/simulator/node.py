@@ -7,6 +7,7 @@ from placerd.core.board import ClockRequest, Clocks
 from placerd.core.observation import NodeView
 from placerd.core.plan import Span
 from placerd.simulation.boards import PI5, BoardKind
+from placerd.simulation.simulator.flow import RouteFlow
 from placerd.simulation.simulator.ondemand import SHORTEST_NOTICED_S
 from placerd.simulation.simulator.pace import Pace
 from placerd.simulation.simulator.physics import SimulatedBoard, settle
@@ -49,12 +50,21 @@ def build_s(kind: BoardKind, memory_bytes: float) -> float:
 class SimulatedNode:
     """Draws the same random numbers whatever the plan, so that runs of one seed are paired."""
 
-    def __init__(self, setup: NodeSetup, scenario: Scenario, seed: str) -> None:
+    def __init__(
+        self,
+        setup: NodeSetup,
+        scenario: Scenario,
+        seed: str,
+        *,
+        board: SimulatedBoard | None = None,
+    ) -> None:
+        """Give `board` for a guest on a board that is another head's."""
         self.setup = setup
         self._workload = scenario.workload
         self._is_head = setup is scenario.nodes[0]
         self._noise = random.Random(seed)
-        self.board = SimulatedBoard(setup, scenario.temperature_limit_c, self._noise)
+        self._is_guest = board is not None
+        self.board = board or SimulatedBoard(setup, scenario.temperature_limit_c, self._noise)
 
         slowness = scenario.nodes[0].kind.speed / setup.kind.speed
         self._slowness = 1.0 if self._is_head else slowness * self._noise.lognormvariate(0, 0.1)
@@ -110,6 +120,21 @@ class SimulatedNode:
         self, now_s: float, duration_s: float, demand: float, fps: float, air_rise_c: float
     ) -> None:
         """Compute `fps` frames a second, at a `demand` as `Pace` defines it."""
+        load_ratio, unbroken_s = self._load(now_s, demand, fps)
+        self.board.run(now_s, duration_s, load_ratio, air_rise_c, unbroken_s)
+
+    def note_flows(
+        self, now_s: float, duration_s: float, flows: Iterable[RouteFlow]
+    ) -> tuple[float, float]:
+        """For a board that the caller runs: the load on it, and the longest unbroken work."""
+        name = self.setup.name
+        here = [flow for flow in flows if name in flow.cost.busy_s]
+        demand = sum(flow.fps * flow.cost.busy_s[name] for flow in here)
+        load = self._load(now_s, demand, sum(flow.fps for flow in here))
+        self.build(duration_s)
+        return load
+
+    def _load(self, now_s: float, demand: float, fps: float) -> tuple[float, float]:
         self._busy_ratio = min(1.0, demand)
         if fps:
             self._frame_s = demand / fps
@@ -117,7 +142,7 @@ class SimulatedNode:
         other_models = OTHER_MODELS_USE_RATIO * (1 - self.setup.share.at(now_s))
         load_ratio = others_ratio + (1 - others_ratio) * min(1.0, self._busy_ratio + other_models)
         unbroken_s = max(self._frame_s if fps else 0.0, sum(self._building_s.values()))
-        self.board.run(now_s, duration_s, load_ratio, air_rise_c, unbroken_s)
+        return load_ratio, unbroken_s
 
     def prepare(self, spans: Iterable[Span]) -> float:
         """Build the missing sessions, and give up on any others. Returns the seconds left."""
@@ -146,7 +171,8 @@ class SimulatedNode:
         self._sessions |= in_use
 
     def finish_period(self, now_s: float, period_s: float, *, carried_frames: bool) -> None:
-        self.board.review(now_s)
+        if not self._is_guest:
+            self.board.review(now_s)
         self._luck = self._noise.lognormvariate(0, SPEED_NOISE)
         if self._is_head:
             self._reported = self.board.state
