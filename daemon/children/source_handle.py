@@ -204,7 +204,8 @@ class SourceHandle:
                 self.scene = replace(event, counts=self.scene.counts) if is_new else event
             case SourceFailed():
                 self._count_abandoned("failed")
-                problem = Problem(code="source", message=event.error, fix=event.fix or _RETRY_FIX)
+                message = f"{event.error.rstrip('.')}."
+                problem = Problem(code="source", message=message, fix=event.fix or _RETRY_FIX)
                 health.note("failure", problem, now_s)
             case SourceForgot() if self._journal:
                 self._progress.forget(event.marks)

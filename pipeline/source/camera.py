@@ -49,8 +49,8 @@ class Camera:
             ) from error
         ways = av_camera.ways_to_open(url)
         read_fps = max(MAX_READ_FPS, 2 * (max_fps or 0))
+        snapshot_s = time.monotonic()
         while True:
-            next_snapshot_s = time.monotonic() + 1 / (max_fps or DEFAULT_SNAPSHOT_FPS)
             way, self._way = self._way, 0
             connection = av_camera.CameraConnection(url, ways[way], self._settings.camera)
             self._connection = connection
@@ -65,9 +65,13 @@ class Camera:
                     raise
                 continue
             if not (url.startswith("http") and connection.frame_count == 1):
-                raise SourceError(f"{shown(url)} ended")
+                raise SourceError(
+                    f"{shown(url)} ended", "If that goes on, check the camera and its connection."
+                )
             self._way = way
-            time.sleep(max(0, next_snapshot_s - time.monotonic()))
+            now_s = time.monotonic()
+            snapshot_s = max(snapshot_s + 1 / (max_fps or DEFAULT_SNAPSHOT_FPS), now_s)
+            time.sleep(snapshot_s - now_s)
 
 
 def _url(uri: str) -> str:

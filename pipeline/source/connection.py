@@ -151,7 +151,9 @@ class CameraConnection:
             )
         if isinstance(error, av.HTTPUnauthorizedError | av.HTTPForbiddenError):
             return f"Check the user and the password in source.uri. {ADDRESS_FIX}"
-        return f"Check that the camera is on, and check source.uri. {ADDRESS_FIX}"
+        fix = "Check that the camera is on, and check source.uri."
+        is_mistyped = isinstance(error, av.ProtocolNotFoundError) or error.errno == errno.EINVAL
+        return f"{fix} {ADDRESS_FIX}" if is_mistyped else fix
 
 
 def _can_load(frame: SourceFrame) -> bool:

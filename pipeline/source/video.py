@@ -9,13 +9,15 @@ import av
 from av.container import InputContainer
 
 from placerd.pipeline.source.frames import SourceError, SourceFrame, file_content
-from placerd.pipeline.source.video_scaling import AV_VERSION, Scaler, VideoPicture
+from placerd.pipeline.source.video_scaling import Scaler, VideoPicture
 from placerd.support.uris import shown
 
 _JPEG_START = b"\xff\xd8\xff"
 # Before version 19, PyAV refuses a file whose title is not UTF-8, unless told otherwise.
 # From 19 on it reads any metadata, and no longer takes this argument.
-_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if AV_VERSION < 19 else {}
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 
 
 def video_frames(

@@ -4,7 +4,6 @@ The frame keeps its proportions, so that it also suits a model that is swapped i
 """
 
 import threading
-from typing import Any
 
 import av
 import numpy as np
@@ -14,10 +13,6 @@ from placerd.pipeline.model.picture_geometry import CROP_RATIO, Size
 from placerd.pipeline.protocol.codecs import Array
 from placerd.pipeline.protocol.description import Preprocessing
 from placerd.pipeline.source.frames import Content, SourceError
-
-AV_VERSION = int(av.__version__.partition(".")[0])
-# From version 17 on, PyAV starts a thread for each core, which costs more than it saves here.
-_ONE_THREAD: dict[str, Any] = {"threads": 1} if AV_VERSION >= 17 else {}
 
 
 class Scaler:
@@ -38,7 +33,8 @@ class Scaler:
                     interpolation=method,
                     # PyAV would otherwise take black to be 16, also where the stream says 0.
                     src_color_range=frame.color_range,
-                    **_ONE_THREAD,
+                    # A thread for each core costs more than it saves at these sizes.
+                    threads=1,
                 )
         except av.FFmpegError as error:
             raise SourceError(f"cannot convert the frame: {error.strerror}") from None

@@ -186,7 +186,7 @@ def test_failures_say_what_to_do_and_neither_they_nor_ffmpeg_show_the_password(c
         said = [failure(uri) for uri in complaints]
     for text, expected in zip(said, complaints.values(), strict=True):
         assert expected in text
-        assert "%23" in text
+        assert ("%23" in text) != ("Connection refused" in text)
     everything = "".join([*said, *capfd.readouterr(), caplog.text])
     assert "Walnut" not in everything
     assert "Quince" not in everything
