@@ -76,8 +76,8 @@ def _decode(file: bytes) -> Changes:
     if version != FORMAT_VERSION:
         raise ValueError(f"it has format {version}, and this placerd reads {FORMAT_VERSION}")
     content = msgspec.json.decode(text, type=_Content)
-    stored: Changes = {None: content.node, **content.models}
-    return {model: _checked(keys) for model, keys in stored.items() if keys}
+    stored = [(None, content.node), *content.models.items()]
+    return {model: _checked(keys) for model, keys in stored if keys}
 
 
 def _checked(keys: dict[str, Any]) -> dict[str, Any]:

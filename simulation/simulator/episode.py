@@ -20,7 +20,9 @@ class SteppedCluster(Protocol):
 
     def observe(self) -> Observation: ...
 
-    def step(self, plan: Plan, decide_again: Callable[[Observation], Plan], /) -> Outcome: ...
+    def step(
+        self, plan: Plan, decide_again: Callable[[Observation], Plan] | None = None, /
+    ) -> Outcome: ...
 
 
 class Step(Struct, frozen=True, kw_only=True):

@@ -120,7 +120,7 @@ class Costing:
             stall_s = self._stall_ratio * min(full_s, wire_s.get(node, 0.0))
             (limits_s if node in compute_s else intrusions_s)["cpu", node] = full_s + stall_s
             if paces[node].duty_ratio < 1:
-                limits_s["duty", node] = busy_s[node] / paces[node].duty_ratio
+                limits_s["duty", node] = busy_s[node] / (paces[node].duty_ratio * paces[node].share)
             if node in wire_s:
                 limits_s["codec", node] = seconds
                 limits_s["interface", node] = wire_s[node] + stall_s
