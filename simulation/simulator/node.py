@@ -140,6 +140,8 @@ class SimulatedNode:
             self._frame_s = demand / fps
         others_ratio = self.other_load_ratio(now_s)
         other_models = OTHER_MODELS_USE_RATIO * (1 - self.setup.share.at(now_s))
+        # They run in the same worker, and so rest with it.
+        other_models *= self.board.state.verdict.duty_ratio
         load_ratio = others_ratio + (1 - others_ratio) * min(1.0, self._busy_ratio + other_models)
         unbroken_s = max(self._frame_s if fps else 0.0, sum(self._building_s.values()))
         return load_ratio, unbroken_s
