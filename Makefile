@@ -144,6 +144,7 @@ fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 .PHONY: bench-serving
 .PHONY: bench-race bench-swaps bench-turns bench-video bench-cameras
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
+.PHONY: bench-decoding bench-quantize
 .PHONY: bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
 bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals, and the codecs
@@ -174,6 +175,12 @@ bench-turns: system-packages $(DEV) ## How fairly two models share a board
 
 bench-codecs: $(DEV) ## What each codec saves and costs
 	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
+
+bench-decoding: $(DEV) $(EXPORTER) ## What reading a detector's output costs
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.decoding
+
+bench-quantize: $(DEV) ## ResNet-18 in int8 on real photographs; downloads 260 MB of Debian packages
+	$(BIN)/python -m benchmarks.quantize $(ARGS)
 
 bench-idle: system-packages $(DEV) ## What an idle daemon costs
 	$(BIN)/python -m benchmarks.idle $(ARGS)
