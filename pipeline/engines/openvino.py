@@ -6,6 +6,7 @@ import importlib
 import math
 import mmap
 import sys
+import threading
 from queue import LifoQueue
 from typing import Any
 
@@ -18,6 +19,10 @@ from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.store_package import Package
 from placerd.pipeline.protocol.codecs import Array, Tensors
 from placerd.pipeline.protocol.engine_setup import EngineSetup
+
+# Two threads that convert an array at once, for the first time in a process, can deadlock in
+# OpenVINO's bindings while one of them holds Python's lock.
+_converting = threading.Lock()
 
 
 @functools.cache
@@ -44,6 +49,7 @@ def try_out() -> None:
 class OpenVinoSession:
     def __init__(self, model: ModelProto, package: Package, setup: EngineSetup) -> None:
         self._inputs = [value.name for value in model.graph.input]
+        self._output_count = len(model.graph.output)
         self._may_overflow = setup.compute_precision == "float16"
         # The compiled model points into this mapping.
         self._content = package.file.content
@@ -54,15 +60,13 @@ class OpenVinoSession:
             self._idle_requests.put(compiled.create_infer_request())
 
     def run(self, inputs: Tensors, run: Run | None) -> list[Array]:
-        arrays = [inputs[name] for name in self._inputs]
+        # OpenVINO reads these in place, so they must live until it has finished.
+        arrays = [np.require(inputs[name], requirements="CAW") for name in self._inputs]
         request = self._idle_requests.get()
         try:
             if run:
                 run.interrupt_with(request.cancel)
-            # Copied, since a request would keep a shared array, and might later write to it.
-            request.start_async(arrays, share_inputs=False)
-            request.wait()  # With one slot, `infer` could not be cancelled.
-            outputs = list(request.results.to_tuple())
+            outputs = self._infer(request, arrays)
         finally:
             if run:
                 run.interrupt_with(None)  # Or it could end the request's next frame.
@@ -70,6 +74,16 @@ class OpenVinoSession:
         if self._may_overflow and not all(np.isfinite(array).all() for array in outputs):
             raise ModelError("a value overflowed in half precision")
         return outputs
+
+    def _infer(self, request: Any, arrays: list[Array]) -> list[Array]:
+        with _converting:
+            for index, array in enumerate(arrays):
+                request.set_input_tensor(index, runtime().Tensor(array, shared_memory=True))
+        # Not `infer`, which converts outside the lock, and with one slot cannot be cancelled.
+        request.start_async()
+        request.wait()
+        with _converting:
+            return [request.get_output_tensor(i).data.copy() for i in range(self._output_count)]
 
 
 @functools.cache
@@ -109,7 +123,8 @@ def _read(model: ModelProto, content: mmap.mmap) -> Any:
             del graph.initializer[index]
     converted = _core().read_model(model.SerializeToString())
     for parameter, weight in zip(converted.get_parameters()[input_count:], weights, strict=True):
-        constant = runtime().op.Constant(weight, shared_memory=True)
+        with _converting:
+            constant = runtime().op.Constant(weight, shared_memory=True)
         parameter.output(0).replace(constant.output(0))
         converted.remove_parameter(parameter)
     converted.validate_nodes_and_infer_types()

@@ -51,9 +51,9 @@ class Reference:
         return self._frames[0]
 
     def fault_of(self, stage: StageSession) -> str | None:
-        """Every slot is used at once, as a fault may show only then."""
+        """Every slot is used at once and each frame twice, as a fault may show only then."""
         title, slots = TITLES[stage.setup.engine], stage.setup.parallel_frames
-        cases = [index % len(self._frames) for index in range(max(slots, len(self._frames)))]
+        cases = [index % len(self._frames) for index in range(2 * max(slots, len(self._frames)))]
         try:
             with ThreadPoolExecutor(slots) as pool:
                 results = list(pool.map(stage.run, (self._frames[case] for case in cases)))

@@ -35,6 +35,10 @@ MIN_FRAMES = 2
 # A winner's two gains, multiplied, reach the first of these, and neither is below the second.
 WINNING_GAIN = 1.15
 MIN_GAIN = 0.9
+# Handing frames to a session's helper threads costs the worker about 0.4 ms of CPU time each, which
+# a race does not see. So they are kept only if they save a lone frame both of these.
+MIN_HELP_S = 0.0005
+MIN_HELP_RATIO = 0.1
 # Of the cores. If other processes take more, wall times say more about them than about a setup.
 MAX_OTHERS_SHARE = 0.2
 # A lone frame cannot be timed on such a board, so a winner there needs this gain under load.
@@ -92,7 +96,12 @@ def race(graph: ModelGraph, usual: EngineSetup, contenders: Sequence[EngineSetup
     entries = [first, *(disqualified(setup, fault) for setup, fault in faults.items())]
     for setup, rounds in duels.items():
         doubt = None if setup.engine == usual.engine else reference.doubt(setup.compute_precision)
-        entries.append(replace(judge(first, setup, rounds), note=doubt))
+        entry = replace(judge(first, setup, rounds), note=doubt)
+        if setup == replace(usual, threads=1, lone_threads=1) and helpers_gain_little(
+            speeds, rounds
+        ):
+            entry = replace(entry, is_faster=True)
+        entries.append(entry)
     return Race(entries=tuple(entries), was_quiet=all(map(_was_quiet, duels.values())))
 
 
@@ -111,6 +120,13 @@ def judge(usual: RaceEntry, setup: EngineSetup, rounds: Sequence[Round]) -> Race
         lone_ms=usual.lone_ms / typical.lone,
         is_faster=is_sure and (min(typical) >= MIN_GAIN or not _was_quiet(rounds)),
     )
+
+
+def helpers_gain_little(with_helpers: Sequence[Speed], without: Sequence[Round]) -> bool:
+    """By the best times of the whole race, since a helper may be kept from its core for a while."""
+    helped_s = min(speed.lone_s for speed in with_helpers)
+    alone_s = min(each.contender.lone_s for each in without)
+    return _was_quiet(without) and alone_s - helped_s < max(MIN_HELP_S, MIN_HELP_RATIO * alone_s)
 
 
 def winner(result: Race, engine: str | None) -> RaceEntry:

@@ -47,7 +47,7 @@ class RaceEntry(EngineSetup, frozen=True, kw_only=True):
     """With every slot busy."""
     lone_ms: float = 0.0
     is_faster: bool = False
-    """Clearly, and in nearly every round, than the race's first entry."""
+    """Than the race's first entry: clearly, or by doing without threads that gain little."""
     note: str | None = None
     """Why `engine: auto` will not use it, however fast it is."""
 

@@ -34,6 +34,21 @@ openvino.try_out()
 print([name for name in sys.modules if "telemetry" in name])
 """
 
+# OpenVINO's bindings import NumPy when they first meet an array. A slow import is a busy board.
+FIRST_FRAMES_AT_ONCE = """
+import builtins, pathlib, sys, time
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from placerd.pipeline.protocol.engine_setup import EngineSetup
+from tests.support import models
+
+graph = models.open_graph(models.uncuttable(pathlib.Path(sys.argv[1])))
+stage = models.StageSession(graph, (0, 1), EngineSetup(engine="openvino", parallel_frames=2))
+plain = builtins.__import__
+builtins.__import__ = lambda *args, **options: time.sleep(0.02) or plain(*args, **options)
+list(ThreadPoolExecutor(2).map(stage.run, [{"input": np.ones(8, np.float32)}] * 2))
+"""
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -67,6 +82,11 @@ def test_frames_side_by_side_keep_their_own_inputs_and_outputs(path):
     for seed, (frame, result) in enumerate(zip(frames, results, strict=True)):
         assert np.array_equal(frame["input"], random_frame(seed)["input"])
         assert_same_outputs(result, whole(frame))
+
+
+def test_the_first_frames_of_a_process_may_come_at_once(tmp_path, pytestconfig):
+    command = [sys.executable, "-c", FIRST_FRAMES_AT_ONCE, tmp_path / "twice.onnx"]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=60)
 
 
 def test_a_stage_outlives_its_graph_and_the_stored_file(path):

@@ -56,6 +56,22 @@ def test_on_a_busy_board_only_cpu_time_counts(setup, cpu, is_faster):
     assert judge(USUAL, setup, busy).is_faster == is_faster
 
 
+@pytest.mark.parametrize(
+    ("helped_ms", "alone_ms", "was_quiet", "gain_little"),
+    [
+        ([1.5], 1.9, True, True),
+        ([1.5], 2.1, True, False),
+        ([19], 20, True, True),
+        ([20, 11, 20], 20, True, False),
+        ([20], 20, False, False),
+    ],
+)
+def test_a_lone_frame_keeps_only_threads_that_help(helped_ms, alone_ms, was_quiet, gain_little):
+    helped = [Speed(1, 1, ms / 1000) for ms in helped_ms]
+    without = [Round(helped[0], Speed(1, 1, alone_ms / 1000), was_quiet)] * 3
+    assert race.helpers_gain_little(helped, without) == gain_little
+
+
 def test_auto_takes_the_best_clear_winner_and_a_named_engine_its_best_setup():
     level, slower = (judge(USUAL, TWO_SLOTS, rounds(*[(g, g)] * 3)) for g in (1.0, 0.5))
     fast, fastest = (judge(USUAL, ONE_SLOT, rounds(*[(g, g)] * 3)) for g in (1.5, 2.0))

@@ -1,4 +1,5 @@
 import json
+import types
 
 import psutil
 import pytest
@@ -61,6 +62,11 @@ def test_a_trial_takes_no_memory_that_frames_need(graph, monkeypatch, left_mib, 
     with pytest.raises(NoOutcomeError, match=reason):
         check_apart(graph, WHOLE, OPENVINO)
     assert trial_processes() == []
+
+
+def test_a_trial_whose_parent_has_gone_does_nothing(graph, monkeypatch):
+    monkeypatch.setattr(trials, "os", types.SimpleNamespace(getpid=lambda: 0))
+    assert "exited with status 0" in check_apart(graph, WHOLE, OPENVINO)
 
 
 def test_profile_lists_the_race(tmp_path):
