@@ -31,8 +31,6 @@ class Scaler:
                     *size,
                     pixel_format,
                     interpolation=method,
-                    # PyAV would otherwise take black to be 16, also where the stream says 0.
-                    src_color_range=frame.color_range,
                     # A thread for each core costs more than it saves at these sizes.
                     threads=1,
                 )
