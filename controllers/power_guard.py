@@ -29,6 +29,8 @@ METER_MARGIN_RATIO = 0.05
 HYSTERESIS_RATIO = 0.01
 RISE_DWELL_S = 2.0
 MIN_TICK_S = 1.0
+# Short, so that the worker gives way to another program before the credit is spent.
+OTHERS_MEMORY_S = 1.0
 # The governor keeps the clock up for seconds after work. A higher clock then costs an idle Pi 4
 # this share of what it costs a busy one, which the power model leaves out.
 IDLE_SHARE = 0.4
@@ -48,6 +50,9 @@ class PowerGuard:
         self._now_s = self._solvent_s = now_s
         self._tick_s = MIN_TICK_S
         self._credit_j = 0.0
+        self._duty_ratio = 1.0
+        self._others_ratio = 0.0
+        """By how much the load has lately exceeded the worker's share."""
         self._idles_above_cap = self._is_out_of_reach = self._is_metered = False
 
     def review(self, now_s: float, reading: Reading, cap_w: float) -> Verdict:
@@ -67,6 +72,8 @@ class PowerGuard:
         # Credit is kept for what cannot be put off. Debt is paid by halves, because the worker
         # hears of its share a moment late.
         duty_ratio = self._duty_within(aim_w + min(0.0, spare_w) / 2)
+        if duty_ratio < 1:
+            duty_ratio -= max(0.0, self._others_ratio)
         least_heat = MIN_WORK_RATIO * cap_w / estimate.dynamic_w
         return self._verdict(
             duty_ratio=1.0
@@ -85,6 +92,9 @@ class PowerGuard:
         self._estimate.learn(now_s, reading, full_heat)
         self._is_metered = reading.power_source == "measured"
         drawn_w = self._power_w(full_heat, reading.load_ratio)
+        others_ratio = reading.load_ratio - self._duty_ratio if self._duty_ratio < 1 else 0.0
+        kept = math.exp(-elapsed_s / OTHERS_MEMORY_S)
+        self._others_ratio = kept * self._others_ratio + (1 - kept) * others_ratio
         credit_j = self._credit_j + (AIM_RATIO * cap_w - drawn_w) * elapsed_s
         window_j = cap_w * WINDOW_S
         self._credit_j = min(max(credit_j, -MAX_DEBT_RATIO * window_j), MAX_CREDIT_RATIO * window_j)
@@ -126,7 +136,7 @@ class PowerGuard:
         return (self._estimate.heat_at(power_w) - idle_heat) / (self._heats[0] - idle_heat)
 
     def _verdict(self, *, duty_ratio: float, lasting_heat: float) -> Verdict:
-        ratio = self._ratios[self._level]
+        ratio, self._duty_ratio = self._ratios[self._level], duty_ratio
         return Verdict(
             ceiling_ratio=ratio,
             capped_by=("power",) if min(ratio, duty_ratio) < 1 else (),

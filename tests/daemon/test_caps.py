@@ -70,7 +70,10 @@ def test_a_frame_that_the_cap_holds_is_no_backlog_and_starts_when_the_cap_is_lif
     node.command("set", max_fps=0.001, model="free")
     with ThreadPoolExecutor() as pool:
         sent = pool.submit(send, node, "free", 2)
-        wait_for(lambda: node.metrics()["placerd_queue_frames", ("queue", "waiting")])
+        status = node.wait_until(lambda status: frames_of(status, "free")["offered"] == 2)
+        later_s = frames_of(status, "free")["counted_s"] + 0.5
+        status = node.wait_until(lambda status: frames_of(status, "free")["counted_s"] > later_s)
+        assert frames_of(status, "free")["delivered"] <= 1
         assert node.command("observe", model="free")["traffic"]["backlog_frames"] == 0
         assert frames_of(node.status(), "free")["backlog"] == 0
         node.command("unset", key="max_fps", model="free")

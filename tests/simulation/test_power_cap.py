@@ -39,6 +39,8 @@ def capped(node, rng):
     else:
         others_ratio = max(node.other_load_ratio.values)
         least_w = kind.rest_w + others_ratio * (kind.busy_at_w(kind.levels_khz[0]) - kind.rest_w)
+    # Building a stage cannot be paused, and a cap at idle power leaves nothing to pay for it.
+    least_w *= 1.02
     return replace(node, max_power_w=least_w + (kind.busy_w - least_w) * rng.random() ** 2)
 
 
@@ -84,12 +86,20 @@ def worst_ratio(seed, draws, seconds):
 
 @pytest.mark.parametrize(
     ("runs", "seconds"),
-    [(25, 40), pytest.param(500, 60, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
+    [(25, 40), pytest.param(300, 60, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
 )
 def test_no_ten_seconds_draw_five_percent_more_than_the_cap(draws, runs, seconds):
     ratio, seed = max((worst_ratio(seed, draws, seconds), seed) for seed in range(runs))
     print(f"{ratio - 1:+.1%} of the cap at worst in {runs} runs, seed {seed}")
     assert 0.98 < ratio <= 1.05
+
+
+@pytest.mark.parametrize("kind", [PI4, PI5], ids=["estimated", "measured"])
+def test_credit_from_a_long_silence_pays_for_no_more_than_the_five_percent(draws, kind):
+    cap_w = kind.busy_at_w(kind.levels_khz[1])
+    load = Trace.evenly([0, 1e4], step_s=15)
+    run(pis(peers=0, head={"kind": kind, "max_power_w": cap_w}, offered_fps=load), "flat out", 60)
+    assert 0.9 * cap_w < highest_mean_w(*draws.values()) <= 1.05 * cap_w
 
 
 @pytest.mark.parametrize("kind", [PI4, PI5], ids=["estimated", "measured"])

@@ -44,13 +44,13 @@ def test_a_sudden_backlog_is_reported_at_once(head):
 
 
 def test_a_worker_rests_to_stay_within_its_cores(head):
-    head.order(allowed_cores=0.1)
+    head.order(allowed_cores=0.03)
     worker = psutil.Process(head.child.pid)
     started_s, used_s = time.monotonic(), sum(worker.cpu_times()[:2])
     with head.client() as client:
         for _ in client.stream(itertools.repeat(random_frame(0))):
-            if sum(worker.cpu_times()[:2]) - used_s > 0.2:
+            if sum(worker.cpu_times()[:2]) - used_s > 0.1:
                 break
     # Some frames may start before the order has arrived.
-    assert time.monotonic() - started_s > 0.1 / 0.1
+    assert time.monotonic() - started_s > 0.05 / 0.03
     head.order(allowed_cores=None)
