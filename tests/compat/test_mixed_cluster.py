@@ -16,6 +16,7 @@ from tests.support.broker import Listener
 from tests.support.cluster import Cluster
 from tests.support.models import assert_same_outputs, random_frame, tiny_cnn, whole_model
 from tests.support.scrape import get
+from tests.support.swapping import reload_and_wait
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -221,10 +222,9 @@ def test_an_old_peer_works_on_one_of_several_models_and_follows_its_swap(old, ne
         pair.peer = old.node(cluster, "b")
         pair.head.wait_until(lambda status: status["ready"])
         # The weights stay, so the old peer can tell the two revisions apart only by its offers.
-        for swaps, mean in enumerate([MEAN, (0.1, 0.1, 0.1)]):
+        for swaps, mean in enumerate([(0.9, 0.9, 0.9), (0.1, 0.1, 0.1)], 1):
             pair.head.configure(models={"default": {"file": model, "mean": list(mean)}})
-            pair.head.command("reload")
-            pair.head.wait_until(lambda s, n=swaps: s["models"]["default"]["swaps"] == n)
+            assert reload_and_wait(pair.head, "default")["swaps"] == swaps
             pair.head.wait_for_peers("b")
             pin_cut(pair.head, 0)
             frame = ((pixels(0) / 255 - mean) / STD).transpose(2, 0, 1)[None].astype(np.float32)
