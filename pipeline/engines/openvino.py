@@ -61,7 +61,7 @@ class OpenVinoSession:
 
     def run(self, inputs: Tensors, run: Run | None) -> list[Array]:
         # OpenVINO reads these in place, so they must live until it has finished.
-        arrays = [np.require(inputs[name], requirements="CAW") for name in self._inputs]
+        arrays = [np.require(inputs[name], requirements=["C", "A", "W"]) for name in self._inputs]
         request = self._idle_requests.get()
         try:
             if run:
