@@ -88,7 +88,8 @@ class Client:
         finally:
             # Hanging up tells the worker to forget a frame that nobody waits for any more.
             abandoned = answer is None or isinstance(answer, FrameTimeoutError)
-            self._give_back(session, reusable=not abandoned)
+            # A frame that was refused from its header may not have left yet.
+            self._give_back(session, reusable=not (abandoned or session.is_sending))
         assert answer is not None
         return _outputs(answer)
 
@@ -124,6 +125,7 @@ class Client:
     def _answers(self, frames: Iterator[Frame]) -> Generator[Answer, None, None]:
         session = self._borrow()
         try:
+            session.read_in_background()
             name = "placerd-feeder"
             threading.Thread(target=_feed, args=(session, frames), name=name, daemon=True).start()
             while (answer := session.next_answer()) is not None:

@@ -8,16 +8,26 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, UnavailableError
 from placerd.pipeline.protocol import wire_arrays
-from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES, Inbox, Message, Outbox, WireError
+from placerd.pipeline.protocol.wire import (
+    SEND_BUFFER_BYTES,
+    Buffer,
+    Inbox,
+    Message,
+    Outbox,
+    WireError,
+    size_of,
+)
 from placerd.pipeline.protocol.wire_arrays import Tensors
 
-RECONNECT_DELAY_MS = 100
+RECONNECT_DELAY_S = 0.1
+# Locks and `poll` both refuse a timeout that is much longer.
+MAX_WAIT_S = 86_400.0
 # An input is kept until it is answered, and an answer until its turn. So these limits decide how
 # far a fast route can run ahead of a slow one.
 MAX_KEPT_FRAMES = 256
@@ -45,7 +55,7 @@ Answer = Outputs | FrameError
 @dataclass(slots=True)
 class _Frame:
     header: bytes = b""
-    body: bytes = b""
+    body: Sequence[Buffer] = ()
     kept_bytes: int = 0
     deadline_s: float = math.inf
     sent: bool = False
@@ -55,7 +65,10 @@ class _Frame:
 
 
 class Session:
-    """One thread may submit while another takes answers; a third, its own, reads the socket."""
+    """The thread that waits for an answer works the socket itself, until `read_in_background`.
+
+    From then on one thread may submit while another takes answers, and a third reads the socket.
+    """
 
     def __init__(
         self,
@@ -82,6 +95,14 @@ class Session:
         self._failure: str | None = None
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
+        self._has_reader = self._is_polling = False
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._outbox)
+
+    def read_in_background(self) -> None:
+        self._has_reader = True
         threading.Thread(target=self._run, name="placerd-client", daemon=True).start()
 
     def submit(self, tensors: Mapping[str, Any]) -> None:
@@ -90,15 +111,17 @@ class Session:
         except WireError as error:
             self.reject(str(error))
             return
-        # A copy, because a camera may reuse its buffer before the frame has to be sent again.
-        body = b"".join(buffers)  # type: ignore[arg-type]
-        self.request({**self._kind, "arrays": layout}, body)
+        if self._has_reader:
+            # A copy, because a camera may reuse its buffer before the frame has to be sent again.
+            buffers = [b"".join(buffers)]  # type: ignore[arg-type]
+        self.request({**self._kind, "arrays": layout}, buffers)
 
-    def request(self, fields: Mapping[str, Any], body: bytes = b"") -> None:
+    def request(self, fields: Mapping[str, Any], body: Sequence[Buffer] = ()) -> None:
         frame_id = next(self._ids)
         header = json.dumps({**fields, "id": frame_id}).encode()
         with self._lock:
-            self._add(frame_id, _Frame(header, body, len(body), time.monotonic() + self._timeout_s))
+            deadline_s = time.monotonic() + self._timeout_s
+            self._add(frame_id, _Frame(header, body, size_of(body), deadline_s))
             self._write()
             if self._outbox or not self._socket:
                 self._wake()
@@ -136,7 +159,10 @@ class Session:
             self._failure = self._failure or reason
             self._room.notify()
             self._answered.notify()
-        self._wake()
+            if self._is_polling:
+                self._wake()
+            else:
+                self._close_sockets()
 
     def _add(self, frame_id: int, frame: _Frame) -> None:
         with self._lock:
@@ -164,7 +190,8 @@ class Session:
                 raise UnavailableError(self._failure)
             left_s = frame.deadline_s - time.monotonic()
             if left_s > 0:
-                self._answered.wait(min(left_s, threading.TIMEOUT_MAX))
+                wait = self._answered.wait if self._has_reader else self._take_turn
+                wait(min(left_s, MAX_WAIT_S))
             else:
                 reason = f": {self._delay_reason}" if self._delay_reason else ""
                 frame.answer = FrameTimeoutError(f"no result within {self._timeout_s:g} s{reason}")
@@ -182,39 +209,55 @@ class Session:
             self._bell.send(b"!")
 
     def _run(self) -> None:
+        with self._lock:
+            try:
+                while not self._failure:
+                    self._take_turn(MAX_WAIT_S)
+            finally:
+                self.close("the client's connection failed")
+
+    def _take_turn(self, timeout_s: float) -> None:
+        """Wait until there is something to do, and do it. The caller holds the lock, once."""
         try:
-            while not self._failure:
-                self._exchange(readable=self._sleep())
+            self._exchange(*self._poll(timeout_s))
         except (WireError, ValueError, LookupError, TypeError) as error:
             self.close(f"cannot use the daemon at {self._path}: {error}")
         finally:
-            self.close("the client's connection failed")
-            with self._lock:
-                for resource in filter(None, (self._socket, self._alarm, self._bell)):
-                    resource.close()
+            if self._failure:
+                self._close_sockets()
 
-    def _sleep(self) -> bool:
-        """Until there is something to do. True if that includes reading."""
+    def _poll(self, timeout_s: float) -> tuple[list[Message], bool]:
+        """What has arrived, and whether the connection is lost. It frees the lock meanwhile."""
+        self._is_polling = True
         poller = select.poll()
         poller.register(self._alarm, select.POLLIN)
         if self._socket:
             poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
-        ready = dict(poller.poll(RECONNECT_DELAY_MS if self._frames and not self._socket else None))
-        if ready.pop(self._alarm.fileno(), None):
-            self._alarm.recv(4096)
-        return bool(ready)
+        elif self._frames:
+            timeout_s = min(timeout_s, RECONNECT_DELAY_S)
+        self._lock.release()
+        try:
+            ready = dict(poller.poll(1000 * timeout_s))
+            if ready.pop(self._alarm.fileno(), None):
+                self._alarm.recv(4096)
+            return self._read() if ready else ([], False)
+        finally:
+            self._lock.acquire()
+            self._is_polling = False
 
-    def _exchange(self, *, readable: bool) -> None:
-        messages, lost = self._read() if readable else ([], False)
-        with self._lock:
-            for message in messages:
-                self._receive(message)
-            if lost:
-                self._lose_connection()
-            elif not self._socket and self._frames:
-                self._reconnect()
-            self._write()
-            self._offer_room()
+    def _close_sockets(self) -> None:
+        for resource in filter(None, (self._socket, self._alarm, self._bell)):
+            resource.close()
+
+    def _exchange(self, messages: list[Message], lost: bool) -> None:
+        for message in messages:
+            self._receive(message)
+        if lost:
+            self._lose_connection()
+        elif not self._socket and self._frames:
+            self._reconnect()
+        self._write()
+        self._offer_room()
 
     def _reconnect(self) -> None:
         try:
@@ -241,7 +284,7 @@ class Session:
         try:
             self._outbox.write(self._socket)
             while frame := self._next_to_send():
-                self._outbox.put(frame.header, [frame.body])
+                self._outbox.put(frame.header, frame.body)
                 self._outbox.write(self._socket)
         except OSError:
             # Full or broken. Reading tells which, and first finds the worker's last words.
@@ -276,7 +319,7 @@ class Session:
             self._answer(frame, FrameError(header["reason"]))
 
     def _answer(self, frame: _Frame, answer: Answer) -> None:
-        frame.answer, frame.body = answer, b""
+        frame.answer, frame.body = answer, ()
         self._answered.notify()
 
     def _lose_connection(self) -> None:

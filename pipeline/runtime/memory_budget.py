@@ -10,6 +10,7 @@ import gc
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Protocol
 from weakref import WeakSet
 
@@ -21,6 +22,8 @@ QUEUE_SHARE = 0.25
 # This much always fits in the reserve, so ordinary frames are served however tight memory is.
 SMALL_BYTES = RESERVE_BYTES // 4
 MEASURE_PERIOD_S = 1.0
+
+_ALWAYS_FITS = contextlib.nullcontext()
 
 
 class NoRoomError(PlacerdError):
@@ -101,15 +104,15 @@ class MemoryBudget:
         self.require(needed_bytes)
         return True
 
-    @contextlib.contextmanager
-    def working(self, size_bytes: int, *, insist: bool = False) -> Iterator[None]:
+    def working(self, size_bytes: int, *, insist: bool = False) -> AbstractContextManager[None]:
         """Set memory aside for a `with` block, waiting for other threads' work if need be.
 
         Raises NoRoomError if it does not fit even then, unless `insist`. Do not nest these blocks.
         """
-        if size_bytes <= SMALL_BYTES:
-            yield
-            return
+        return _ALWAYS_FITS if size_bytes <= SMALL_BYTES else self._set_aside(size_bytes, insist)
+
+    @contextlib.contextmanager
+    def _set_aside(self, size_bytes: int, insist: bool) -> Iterator[None]:
         with self._work_ended:
             self._work_ended.wait_for(
                 lambda: not self._working_bytes or self._fits(self._working_bytes + size_bytes)

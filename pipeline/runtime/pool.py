@@ -55,6 +55,14 @@ class ThreadPool:
         else:
             self._put_off.append(((work, then), account))
 
+    def run_here(self, work: Callable[[], T], then: Callable[[T | Exception], None]) -> None:
+        """As `run`, for work that takes less time than waking a thread would."""
+        try:
+            outcome: T | Exception = work()
+        except Exception as error:
+            outcome = error.with_traceback(None)
+        self._loop.call_soon(then, outcome)
+
     def crowds_out(self, guest: Account) -> bool:
         return self._jobs.crowds_out(guest)
 

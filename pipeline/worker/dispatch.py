@@ -211,7 +211,10 @@ class Dispatcher:
         elif PICTURES_2 not in self._context.links.dialled[lane.peers[0]].features:
             step = self._model.prepare_for_old_peer
         work, then = partial(self._do_home_part, flight, step), partial(self._go_on, flight)
-        pool.run(work, then, self._model.account if lane.home_span else None)
+        if step is None and lane.stages[0].codec == "raw":
+            pool.run_here(work, then)  # Nothing is computed or copied.
+        else:
+            pool.run(work, then, self._model.account if lane.home_span else None)
 
     def _do_home_part(self, flight: _Flight, step: Step | None) -> FrameTensors | Packed:
         """For a thread."""

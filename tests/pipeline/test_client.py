@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -242,10 +243,17 @@ def test_a_client_of_another_version_is_told_so(node):
 
 
 def test_a_client_that_is_dropped_hangs_up(node):
-    before = set(threading.enumerate())
+    before = psutil.Process().num_fds()
     for _ in range(MAX_CALLERS + 2):
         node.client().infer(FRAMES[0])
-    wait_for(lambda: set(threading.enumerate()) <= before)
+    wait_for(lambda: psutil.Process().num_fds() <= before)
+
+
+def test_a_single_call_takes_no_thread(node, expected):
+    before = set(threading.enumerate())
+    with node.client() as client:
+        assert_same_outputs(client.infer(FRAMES[0]), expected[0])
+        assert set(threading.enumerate()) <= before
 
 
 def test_idle_connections_give_way_and_their_clients_come_back(node, expected):
