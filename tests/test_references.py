@@ -18,9 +18,10 @@ REPOSITORY = Path(__file__).parents[1]
 
 
 def table(page, first_heading):
-    """Each row's other cells, by its first."""
-    text = (REPOSITORY / "docs" / page).read_text()
-    lines = text[text.index(f"| {first_heading} |") :].split("\n\n")[0].splitlines()[2:]
+    """Each row's other cells, by its first. A long table may be split under several headings."""
+    blocks = (REPOSITORY / "docs" / page).read_text().split("\n\n")
+    parts = [block for block in blocks if block.startswith(f"| {first_heading} |")]
+    lines = [line for part in parts for line in part.splitlines()[2:]]
     rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     return {row[0].strip("`"): row[1:] for row in rows}
 
