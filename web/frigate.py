@@ -109,20 +109,20 @@ class FrigateServer:
             pixels = messages.read_pixels(header, parts[3].buffer if len(parts) == 4 else b"")
         except messages.MisfitError as error:
             self._troubles.note("misfit", f"Frigate gets no detections for {error}.", _LAYOUT_FIX)
-            await self._reply(address, messages.write_detections())
+            await self._reply(address, messages.NO_DETECTIONS)
             return
         self._troubles.end("misfit")
         held_bytes = sum(size_bytes for _, size_bytes in self._frames.values())
         if len(self._frames) >= MAX_FRAMES or held_bytes + pixels.nbytes > MAX_FRAME_BYTES:
             self._note_timing(late=True)
-            await self._reply(address, messages.write_detections())
+            await self._reply(address, messages.NO_DETECTIONS)
             return
         task = asyncio.create_task(self._answer(address, pixels))
         self._frames[task] = (int(parts[2].get(zmq.SRCFD)), pixels.nbytes)
         task.add_done_callback(self._frames.pop)
 
     async def _answer(self, address: bytes, pixels: Array) -> None:
-        arrived_s, reply = time.monotonic(), messages.write_detections()
+        arrived_s, reply = time.monotonic(), messages.NO_DETECTIONS
         try:
             reply = await self._detect(pixels)
         except PlacerdError as error:

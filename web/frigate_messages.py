@@ -1,6 +1,7 @@
 """The messages of Frigate's `zmq` detector: a JSON header, and for a frame its raw pixels."""
 
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -15,6 +16,8 @@ from placerd.pipeline.protocol.codecs import Array
 MAX_HEADER_BYTES = 4096
 MAX_DETECTIONS = 20
 
+_ROW = struct.Struct("<6f")
+NO_DETECTIONS = bytes(MAX_DETECTIONS * _ROW.size)
 # Whatever model Frigate names. Told otherwise, it would upload one, or detect nothing for good.
 MODEL_READY = msgspec.json.encode({"model_available": True, "model_loaded": True})
 UPLOAD_REFUSED = msgspec.json.encode(
@@ -56,10 +59,11 @@ def read_pixels(header: Header, body: bytes | memoryview) -> Array:
     return np.frombuffer(body, np.uint8).reshape(shape[1:])
 
 
-def write_detections(objects: Sequence[Mapping[str, Any]] = (), size: Size = (1, 1)) -> bytes:
+def write_detections(objects: Sequence[Mapping[str, Any]], size: Size) -> bytes:
     """Rows of class, score, top, left, bottom and right, in shares of the frame's size."""
-    rows = np.zeros((MAX_DETECTIONS, 6), "<f4")
-    for row, found in zip(rows, objects, strict=False):
-        left, top, right, bottom = np.divide(found["box"], size * 2).clip(0, 1)
-        row[:] = found["class"], found["score"], top, left, bottom, right
-    return rows.tobytes()
+    (width, height), rows = size, []
+    for found in objects[:MAX_DETECTIONS]:
+        left, top, right, bottom = found["box"]
+        box = (top / height, left / width, bottom / height, right / width)
+        rows.append(_ROW.pack(found["class"], found["score"], *(min(max(x, 0), 1) for x in box)))
+    return b"".join(rows).ljust(len(NO_DETECTIONS), b"\0")

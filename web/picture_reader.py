@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.protocol.codecs import Array, Tensors
+from placerd.pipeline.protocol.description import Description
 from placerd.pipeline.protocol.wire_arrays import PICTURE
 from placerd.pipeline.result_decoder import ResultDecoder
 from placerd.pipeline.tasks import BUILT_IN_TASKS
@@ -56,8 +58,11 @@ class PictureReader:
             if len(self._decoders) >= MAX_KEPT_DECODERS:
                 self._decoders.clear()
             self._decoders[key] = decoder
-        loop = asyncio.get_running_loop()
-        result = await loop.run_in_executor(self._task_thread, _read, decoder, answer.outputs, size)
+        if _is_quick(decoder.description):
+            result = decoder.read(answer.outputs, name=None, size=size)
+        else:
+            read = functools.partial(_read_watched, decoder, answer.outputs, size)
+            result = await asyncio.get_running_loop().run_in_executor(self._task_thread, read)
         return Reading(result, decoder.input_size, answer.run_s)
 
     async def _decoder(
@@ -82,9 +87,12 @@ def objects_in(result: Any, model: str) -> list[dict[str, Any]]:
     raise RequestError(f"the model {model} is no detector: its results have no boxes")
 
 
-def _read(decoder: ResultDecoder, outputs: Tensors, size: Size) -> Any:
-    if decoder.description.task in BUILT_IN_TASKS:
-        return decoder.read(outputs, name=None, size=size)
+def _is_quick(description: Description) -> bool:
+    """Whether decoding takes about a millisecond, so that a thread would only add to it."""
+    return description.task in BUILT_IN_TASKS and not description.output_format.segments
+
+
+def _read_watched(decoder: ResultDecoder, outputs: Tensors, size: Size) -> Any:
     # Only the end of the process ends a task that hangs. The control process starts another.
     faulthandler.dump_traceback_later(MAX_TASK_S, exit=True)
     try:
