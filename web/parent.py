@@ -1,6 +1,7 @@
 """A serving child's link to the control process."""
 
 import asyncio
+import ctypes
 import itertools
 import os
 import threading
@@ -20,6 +21,8 @@ THREADS = 2
 # Viewers share a view of the node for this long, so that many cost it no more than one.
 VIEW_LIFETIME_S = 0.9
 VIEW_TIMEOUT_S = 3.0
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 class Parent:
@@ -73,6 +76,7 @@ def run_as_child(
 ) -> None:
     channel = connect_to_parent()
     volunteer_for_oom_kill()
+    _return_large_blocks()
     settings = channel.receive(settings_type)
 
     async def start() -> None:
@@ -80,3 +84,11 @@ def run_as_child(
         await serve(settings, Parent(channel))
 
     asyncio.run(start())
+
+
+def _return_large_blocks() -> None:
+    """Left to itself, glibc keeps freed bodies of up to 32 MiB, and more for each thread."""
+    limits = {M_MMAP_THRESHOLD: 2 << 20, M_TRIM_THRESHOLD: 8 << 20, M_ARENA_MAX: 1}
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, value in limits.items():
+            mallopt(option, value)

@@ -1,8 +1,10 @@
 """The process that serves HTTP: the Open Inference Protocol, DeepStack's routes and the page."""
 
+import contextlib
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from placerd.pipeline.engines.memory import available_bytes
 from placerd.support.addresses import format_address
 from placerd.web.access import Access
 from placerd.web.bodies import check_length, json_reply
-from placerd.web.budget import Budget
+from placerd.web.budget import MAX_TRANSFER_S, Budget
 from placerd.web.connections import MAX_CONNECTIONS, Connections
 from placerd.web.context import ServerContext
 from placerd.web.deepstack import DeepStackRoutes
@@ -79,7 +81,8 @@ def make_app(
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         check_length(request)
-        return await handler(request)
+        with _freeing_bodies():
+            return await handler(request)
     except RequestError as error:
         status, reason = error.status, str(error)
     except NotNowError as error:
@@ -96,6 +99,16 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     if not request.content.is_eof():
         reply.force_close()
     return reply
+
+
+@contextlib.contextmanager
+def _freeing_bodies() -> Iterator[None]:
+    """An exception's frames would hold a request's body until the next garbage collection."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 async def serve(settings: HttpSettings, parent: Parent) -> None:
@@ -117,6 +130,8 @@ async def serve(settings: HttpSettings, parent: Parent) -> None:
         read_bufsize=READ_BUFFER_BYTES,
         max_headers=MAX_HEADERS,
         keepalive_timeout=KEEP_ALIVE_S,
+        # Many clients read a refusal only once they have sent their whole body.
+        lingering_time=MAX_TRANSFER_S,
     )
     await runner.setup()
     assert runner.server

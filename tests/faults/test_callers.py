@@ -5,7 +5,7 @@ import gzip
 import select
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -137,13 +137,11 @@ def test_two_hundred_callers_each_get_their_answer_or_a_clear_refusal():
 
         with ThreadPoolExecutor(len(kinds)) as pool:
             calls = [(kind, pool.submit(call, n, kind)) for n, kind in enumerate(kinds)]
-            try:
-                for kind, outcome in calls:
-                    if kind != "deaf":
-                        outcome.result()
-            finally:
-                callers.finished.set()
+            wait([outcome for kind, outcome in calls if kind != "deaf"])
+            callers.finished.set()
         print(f"peak {group.peak_bytes >> 20} MiB with cached files; refusals: {callers.refusals}")
-        assert server.is_running(), node.log
         assert (group.oom_kills, node.metrics()[("placerd_worker_restarts_total",)]) == (0, 0)
+        assert server.is_running(), node.log
         assert "Traceback" not in node.log
+        for _, outcome in calls:
+            outcome.result()

@@ -39,6 +39,16 @@ with Client("/run/placerd/placerd.sock") as client:
 print(sent, right)
 """
 
+FRIGATE = """
+import zmq
+
+detector = zmq.Context().socket(zmq.REQ)
+detector.rcvtimeo, detector.linger = 30_000, 0
+detector.connect("tcp://127.0.0.1:5555")
+detector.send_json({"model_request": True, "model_name": "any"})
+print(detector.recv_string())
+"""
+
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
@@ -145,6 +155,24 @@ def test_a_reload_applies_the_config_and_loses_no_frame(pi):
         sent, right = map(int, client.communicate()[0].split())
     assert right == sent > 0
     assert unit(pi, "MainPID") == main_pid
+
+
+def test_the_servers_run_inside_the_sandbox_as_the_manual_sets_them_up(pi):
+    manual = (REPOSITORY / "docs/serving.md").read_text()
+    pi.run(re.search(r"^openssl rand .*", manual, re.MULTILINE)[0])
+    for section, keys in (("http", "token_file: http.token"), ("frigate", "open: true")):
+        port = 10849 if section == "http" else 5555
+        mended = f'{section}: {{listen: "0.0.0.0:{port}", {keys}}}\n'
+        text = re.sub(rf"(?m)^{section}:.*\n( .*\n)*", mended, pi.path(CONFIG).read_text())
+        pi.path(CONFIG).write_text(text)
+    restart(pi)
+    bearer = '-H "Authorization: Bearer $(cat /etc/placerd/http.token)"'
+    ask = f"curl -fsS --retry 30 --retry-all-errors --retry-delay 1 {bearer} localhost:10849"
+    assert "TYPE_FP32" in pi.run(f"{ask}/v2/models/default/config")
+    assert '"pi1"' in pi.run(f"{ask}/page/state")
+    assert "<title>" in pi.run(f"{ask}/")
+    pi.path("/tmp/frigate.py").write_text(FRIGATE)
+    assert '"model_loaded":true' in pi.run("/opt/placerd/venv/bin/python /tmp/frigate.py")
 
 
 def test_a_reload_names_the_keys_that_need_a_restart(pi):

@@ -57,9 +57,10 @@ function goneCard(name, ageS) {
 }
 
 function role(board, status) {
-  if (board === status) return "this node";
-  if (board.usable) return `can help ${status.node}`;
-  return board.serving ? `serves ${board.serving}` : "not in use";
+  const heads = board.guests.filter((guest) => guest.demand_ratio > 0).map((guest) => guest.head);
+  const work = heads.length > 0 && `works for ${heads.join(", ")}`;
+  if (board === status) return work ? `this node · ${work}` : "this node";
+  return work || (board.usable ? "ready to help" : "not in use");
 }
 
 const reading = (name, value) => html("div", html("dt", name), html("dd", value));

@@ -9,8 +9,8 @@ export function showModels({ status, reasons }) {
   fill(byId("models"), cards.length ? cards : withoutModel(status));
 }
 
-function withoutModel({ serving, role }) {
-  const work = serving ? `It computes for ${serving}.` : "It is ready to compute for a head.";
+function withoutModel({ guests, role }) {
+  const work = `It lends its time to ${guests.map(({ head }) => head).join(", ") || "any head"}.`;
   return html(
     "article.card.empty",
     html("h3", "This node has no model of its own"),
