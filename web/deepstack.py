@@ -9,7 +9,7 @@ from placerd.web.bodies import json_reply, read_form
 from placerd.web.budget import Share
 from placerd.web.context import MODEL, ServerContext
 from placerd.web.errors import RequestError
-from placerd.web.picture_reader import objects_in
+from placerd.web.picture_reader import DetectedObject, objects_in
 
 # Frigate's `deepstack` detector fails on any more. It alone sends no `min_confidence`.
 MAX_UNASKED_PREDICTIONS = 20
@@ -76,6 +76,6 @@ def _min_confidence(text: bytearray | None) -> float | None:
     raise RequestError(f"min_confidence must be a number from 0 to 1, not {shown!r}")
 
 
-def _prediction(found: dict[str, Any]) -> dict[str, Any]:
-    corners = dict(zip(_CORNERS, map(round, found["box"]), strict=True))
-    return {"label": found["label"], "confidence": found["score"], **corners}
+def _prediction(found: DetectedObject) -> dict[str, Any]:
+    corners = dict(zip(_CORNERS, map(round, found.box), strict=True))
+    return {"label": found.label, "confidence": found.score, **corners}

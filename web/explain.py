@@ -20,10 +20,10 @@ def describe_routes(routes: Sequence[Route]) -> str:
     """Such as "cut after block 9, from pi1 to pi2"."""
     if not routes:
         return "no board can run it"
-    ways = [_way(route) for route in sorted(routes, key=lambda route: -route.share)]
-    if len(ways) == 1:
-        return ways[0]
-    return f"some frames {', some '.join(ways)}"
+    if len(routes) == 1:
+        return _way(routes[0])
+    by_share = sorted(routes, key=lambda route: -route.share)
+    return "; ".join(f"{route.share:.0%} {_way(route)}" for route in by_share)
 
 
 def explain(model: ModelState, status: Status) -> list[str]:
@@ -73,7 +73,7 @@ def _limit(predicted: Prediction, plan: PlanStatus, status: Status) -> str:
     causes = {
         "compute": "computing is what takes the time",
         "link": "the network cannot carry more",
-        "heat": f"any faster, {hottest.node} would pass {hottest.temperature_limit_c:g} °C",
+        "heat": f"any faster, {hottest.node} would pass {hottest.temperature_limit_c:g}\u00a0°C",
         "memory": "a faster one does not fit in memory",
     }
     if capped := [board.node for board in boards if board.capped_by]:

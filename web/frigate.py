@@ -156,6 +156,8 @@ class FrigateServer:
         return messages.write_detections(objects_in(reading.result, model), size)
 
     def _note_timing(self, *, late: bool) -> None:
+        if not self._parent.order.ready_models:
+            return  # The status already says that the model is loading, or why it cannot run.
         self._were_late.append(late)
         if sum(self._were_late) < MAX_LATE_FRAMES:
             self._troubles.end("late")

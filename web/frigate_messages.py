@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.model.picture_geometry import Size
 from placerd.pipeline.protocol.codecs import Array
+from placerd.web.picture_reader import DetectedObject
 
 MAX_HEADER_BYTES = 4096
 MAX_DETECTIONS = 20
@@ -59,11 +60,11 @@ def read_pixels(header: Header, body: bytes | memoryview) -> Array:
     return np.frombuffer(body, np.uint8).reshape(shape[1:])
 
 
-def write_detections(objects: Sequence[Mapping[str, Any]], size: Size) -> bytes:
+def write_detections(objects: Sequence[DetectedObject], size: Size) -> bytes:
     """Rows of class, score, top, left, bottom and right, in shares of the frame's size."""
     (width, height), rows = size, []
     for found in objects[:MAX_DETECTIONS]:
-        left, top, right, bottom = found["box"]
+        left, top, right, bottom = found.box
         box = (top / height, left / width, bottom / height, right / width)
-        rows.append(_ROW.pack(found["class"], found["score"], *(min(max(x, 0), 1) for x in box)))
+        rows.append(_ROW.pack(found.number, found.score, *(min(max(x, 0), 1) for x in box)))
     return b"".join(rows).ljust(len(NO_DETECTIONS), b"\0")

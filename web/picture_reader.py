@@ -4,8 +4,10 @@ import asyncio
 import faulthandler
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
@@ -21,6 +23,13 @@ from placerd.web.worker_client import WorkerClient
 MAX_KEPT_DECODERS = 32
 MAX_DESCRIBE_S = 10.0
 MAX_TASK_S = 30.0
+
+
+class DetectedObject(Struct, frozen=True):
+    number: Annotated[int, Meta(ge=0, le=1 << 24)] = field(name="class")
+    label: str
+    score: float
+    box: tuple[float, float, float, float]
 
 
 class Reading(NamedTuple):
@@ -79,12 +88,13 @@ class PictureReader:
             raise RequestError(f"the model {model} gives no results: {error}") from error
 
 
-def objects_in(result: Any, model: str) -> list[dict[str, Any]]:
-    """A detector's result, best first."""
-    needed = {"class", "label", "score", "box"}
-    if isinstance(result, list) and all(isinstance(o, dict) and o.keys() >= needed for o in result):
-        return sorted(result, key=lambda found: -found["score"])
-    raise RequestError(f"the model {model} is no detector: its results have no boxes")
+def objects_in(result: Any, model: str) -> list[DetectedObject]:
+    """A detector's result, best first. A user's task may have returned anything."""
+    try:
+        objects = msgspec.convert(result, list[DetectedObject])
+    except msgspec.ValidationError as error:
+        raise RequestError(f"the model {model} is no detector; in its result: {error}") from None
+    return sorted(objects, key=lambda found: -found.score)
 
 
 def _is_quick(description: Description) -> bool:

@@ -40,7 +40,7 @@ def test_a_plan_is_explained_by_its_goal_its_limit_and_its_rival():
                 "plan": plan_status(CUT, bottleneck="heat"),
                 "peers": (peer_status(temperature_c=74),),
             },
-            "shed would pass 75 °C",
+            "shed would pass 75\u00a0°C",
         ),
     ],
 )
@@ -51,5 +51,5 @@ def test_each_circumstance_has_its_words(changes, words):
 def test_routes_are_told_largest_share_first():
     chain = Route((Stage("a", 0, 2), Stage("b", 2, 5), Stage("c", 5, 9)), share=0.8)
     assert describe_routes([replace(HOME, share=0.2), chain]) == (
-        "some frames cut after block 2 and 5, from a to b to c, some whole on porch"
+        "80% cut after block 2 and 5, from a to b to c; 20% whole on porch"
     )

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 from placerd.web import frigate_messages, oip_messages
 from placerd.web.errors import RequestError, TooLargeError
 from placerd.web.oip_messages import DATATYPES, Wanted, read_request, write_reply
+from placerd.web.picture_reader import DetectedObject
 from tests.support.serving import JSON_LENGTH, Reply, tensor_request
 
 ARRAYS = arrays.arrays(
@@ -152,7 +153,7 @@ def test_any_message_from_frigate_gives_a_picture_or_a_refusal(header, body_byte
 
 
 def test_frigate_gets_the_first_twenty_objects():
-    objects = [{"class": n, "score": 1 - n / 100, "box": [10, 20, 30, 60]} for n in range(25)]
+    objects = [DetectedObject(n, "", 1 - n / 100, (10, 20, 30, 60)) for n in range(25)]
     rows = np.frombuffer(frigate_messages.write_detections(objects, (100, 50)), "<f4").reshape(
         20, 6
     )

@@ -353,9 +353,10 @@ class TestLimits:
         bomb = gzip.compress(megabyte * 33, compresslevel=1)
         assert http.sending(Content_Encoding="gzip").ask(INFER, bomb).status == 413
 
-    def test_the_bodies_of_callers_that_vanish_are_freed(self, node, http):
+    def test_bodies_that_are_refused_or_abandoned_are_freed(self, node, http):
         server = server_process(node)
         before_bytes = server.memory_info().rss
+        assert http.detect(image=bytes(24 << 20)).status == 400
         with http.begin(INFER, 30 << 20) as connection:
             connection.sendall(bytes(24 << 20))
         wait_for(lambda: server.memory_info().rss < before_bytes + (12 << 20), timeout_s=10)

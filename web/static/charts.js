@@ -51,7 +51,7 @@ function card(chart, series, { status, changes, spanS, x }) {
   const y = (value) => 1 - (Math.max(value, ticks[0]) - ticks[0]) / (ticks.at(-1) - ticks[0]);
   const colour = chart.of === "boards" ? boardColour : modelColour;
   const across = (kind, at) => svg("line", { class: kind, x1: 0, x2: "100%", y1: at, y2: at });
-  const upright = (at) => svg("line", { class: "change", x1: at, x2: at, y1: 0, y2: "100%" });
+  const mark = (at) => svg("line", { class: "change", x1: at, x2: at, y1: "100%", y2: "107%" });
   const lines = [...series].map(([name, points]) =>
     svg("path", { d: trace(points, x, y), stroke: colour(name) }),
   );
@@ -60,7 +60,7 @@ function card(chart, series, { status, changes, spanS, x }) {
     { class: "plot", role: "img", "aria-label": `${chart.title} over time` },
     ticks.map((tick) => across("grid", percent(y(tick)))),
     ticks.map((tick) => svg("text", { x: -8, y: percent(y(tick)) }, String(tick))),
-    changes.filter(({ at_s }) => x(at_s) >= 0).map(({ at_s }) => upright(percent(x(at_s)))),
+    changes.filter(({ at_s }) => x(at_s) >= 0).map(({ at_s }) => mark(percent(x(at_s)))),
     limit && across("limit", percent(y(limit))),
     svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, lines),
   );
@@ -105,7 +105,7 @@ function changeList(changes, nowS, { models }) {
     );
   return html(
     "article.card.changes",
-    html("h3", "Changes of plan ", html("span.quiet", "dotted in the charts")),
+    html("h3", "Changes of plan ", html("span.quiet", "the ticks under each chart")),
     html("ol", changes.slice(-MAX_LISTED_CHANGES).reverse().map(item)),
   );
 }
