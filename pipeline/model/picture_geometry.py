@@ -26,7 +26,8 @@ class Placement:
         given = np.asarray(boxes)
         points = (given.reshape(-1, 2) - target_start) * (end - start) / (target_end - target_start)
         points += start
-        return (np.minimum(np.maximum(points, start), end) if clip else points).reshape(given.shape)
+        inside: Array = np.minimum(np.maximum(points, start), end) if clip else points
+        return inside.reshape(given.shape)
 
 
 def place(
