@@ -175,7 +175,7 @@ def test_a_source_that_appears_late_is_read_then(worker, tmp_path):
         assert classes(source.wait_for_results(1)) == [0]
 
 
-def test_unusable_sources_say_why(worker, labels, tmp_path, monkeypatch):
+def test_unusable_sources_say_why(worker, tmp_path, monkeypatch):
     def complaint(uri, **settings):
         return events_of(worker, uri, most=1, **settings)[0].error
 
@@ -183,9 +183,7 @@ def test_unusable_sources_say_why(worker, labels, tmp_path, monkeypatch):
     assert "holds no pictures" in complaint(tmp_path)
     assert "Invalid data" in complaint(tmp_path / "text.mp4")
     assert "Connection refused" in complaint(f"rtsp://127.0.0.1:{free_port()}/")
-    away = labels.rename(tmp_path / "away.txt")
-    assert "cannot read the labels" in complaint(tmp_path)
-    away.rename(labels)
+    assert "there is no model 'gone'" in complaint(tmp_path, model="gone")
     monkeypatch.delitem(sys.modules, "placerd.pipeline.source.video")
     monkeypatch.setitem(sys.modules, "av", None)
     assert "pip install '.[video]'" in complaint(tmp_path / "text.mp4")
