@@ -35,7 +35,7 @@ from placerd.cli.parts.options import json_option, needs_extra, print_json
 def demo(
     seconds: int, model: Path | None, images: Path | None, metrics_port: int | None, as_json: bool
 ) -> None:
-    """Watch virtual Pis cope with a fading link and a failing fan."""
+    """Watch virtual Pis cope with a fading link, a failing fan and a burst."""
     from rich.console import Console
 
     from placerd.core.errors import PlacerdError

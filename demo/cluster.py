@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,8 @@ class DemoCluster:
     head: DemoNode
     peer: DemoNode
     relay: Relay
+    return_relay: Relay
+    """For the frames that the peer sends to the head."""
     story: Story
     page_url: str
 
@@ -32,15 +34,15 @@ class DemoCluster:
         return self.head.status()
 
     def stage(self, chapter: Chapter) -> None:
-        self.relay.rate_mbps = self.story.link_mbps(chapter)
+        self.relay.rate_mbps = self.return_relay.rate_mbps = self.story.link_mbps(chapter)
         self.peer.board.fan_on = chapter.peer_fan_on
 
 
 @contextlib.contextmanager
 def running_cluster(
-    folder: Path, story: Story, head_sections: Sections, metrics_port: int | None
+    folder: Path, story: Story, sections_by_node: Mapping[str, Sections], metrics_port: int | None
 ) -> Iterator[DemoCluster]:
-    """`head_sections` name the head's model and sources. The peer must fetch the model from it."""
+    """`sections_by_node` name each node's own model and sources."""
     key_file = folder / "cluster.key"
     key_file.touch(mode=0o600)
     key_file.write_text(secrets.token_hex(32))
@@ -56,14 +58,18 @@ def running_cluster(
         }
         return DemoNode(folder / name, sections, time_constant_s=story.time_constant_s)
 
-    with embedded_broker(broker_port), Relay(peer_port, rate_mbps=START_UP_MBPS) as relay:
-        through_relay = {"listen": _address(peer_port), "advertise": _address(relay.port)}
-        with_page = {**head_sections, "http": {"listen": _address(page_port)}}
-        with (
-            node(PEER, 1, through_relay, {}).running() as peer,
-            node(HEAD, 0, {"listen": _address(head_port)}, with_page).running() as head,
-        ):
-            yield DemoCluster(head, peer, relay, story, f"http://{_address(page_port)}/")
+    def behind(relay: Relay, port: int) -> dict[str, str]:
+        return {"listen": _address(port), "advertise": _address(relay.port)}
+
+    with_page = {**sections_by_node[HEAD], "http": {"listen": _address(page_port)}}
+    with (
+        embedded_broker(broker_port),
+        Relay(peer_port, rate_mbps=START_UP_MBPS) as to_peer,
+        Relay(head_port, rate_mbps=START_UP_MBPS) as to_head,
+        node(PEER, 1, behind(to_peer, peer_port), sections_by_node[PEER]).running() as peer,
+        node(HEAD, 0, behind(to_head, head_port), with_page).running() as head,
+    ):
+        yield DemoCluster(head, peer, to_peer, to_head, story, f"http://{_address(page_port)}/")
 
 
 def _address(port: int) -> str:

@@ -1,8 +1,10 @@
-"""Keeps the head busy with frames, and checks every result."""
+"""Feeds a node with frames, as a camera would, and checks every result."""
 
 import contextlib
 import itertools
+import math
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from placerd.pipeline.protocol.wire_arrays import Tensors
 # Stages fuse their operators differently from the whole model, which moves the last digits.
 TOLERANCE_RATIO = 1e-4
 DRAIN_TIMEOUT_S = 30.0
+IDLE_POLL_S = 0.05
 
 
 class Sample(Struct, frozen=True):
@@ -40,9 +43,13 @@ def _close(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 
 class Feeder:
-    """Sends the samples round and round, as fast as they are taken."""
+    """Sends the samples round and round, at `fps`, or if that is infinite as fast as it can."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[Sample], fps: float = math.inf) -> None:
+        self.fps = fps
+        self.dropped = 0
+        """Frames that were still unsent when the next was due."""
+        self._due_s = 0.0
         self.sent = 0
         self.delivered = 0
         self.wrong = 0
@@ -63,10 +70,24 @@ class Feeder:
 
     def _frames(self) -> Iterator[Tensors]:
         for sample in itertools.cycle(self._samples):
+            self._wait_for_a_frame()
             if self._finishing:
                 return
             self.sent += 1
             yield sample.inputs
+
+    def _wait_for_a_frame(self) -> None:
+        while not (fps := self.fps) and not self._finishing:
+            time.sleep(IDLE_POLL_S)
+        if not 0 < fps < math.inf:
+            self._due_s = 0.0
+            return
+        now_s = time.monotonic()
+        due_s = self._due_s or now_s
+        missed = max(0, int((now_s - due_s) * fps))
+        self.dropped += missed
+        self._due_s = due_s + (missed + 1) / fps
+        time.sleep(max(0.0, due_s - now_s))
 
     def _check(self, client: Client) -> None:
         answers = client.stream(self._frames(), return_errors=True)

@@ -1,13 +1,14 @@
 """Runs the demo from start to end."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +20,9 @@ from placerd.daemon.status.status import Status
 from placerd.demo.camera import camera_config
 from placerd.demo.cluster import DemoCluster, running_cluster
 from placerd.demo.feeder import Feeder
-from placerd.demo.record import PEER, Moment, Record
+from placerd.demo.record import HEAD, PEER, Moment, Record, SecondCamera
 from placerd.demo.rig.node import Sections
-from placerd.demo.story import Story
+from placerd.demo.story import BURST_RATIO, QUIET_RATIO, Story
 from placerd.demo.summary import DemoSummary, summarise
 from placerd.demo.view import Show
 from placerd.demo.workload import DemoWorkload, prepare_workload
@@ -34,6 +35,9 @@ START_TIMEOUT_S = 300.0
 PEER_GETS_WORK_WITHIN_S = 8.0
 # A socket's path may be 107 bytes long, and ours add 35 to the temporary folder's.
 MAX_TEMPORARY_PATH = 70
+
+Feeders = Mapping[str, Feeder]
+"""By node."""
 
 
 class Interruption:
@@ -85,23 +89,26 @@ def play(
             length_s=options.seconds, input_bytes=workload.input_bytes, frame_s=workload.frame_s
         )
         record = Record(story, workload.name, alone_fps=1 / workload.frame_s)
-        feeder = Feeder(workload.samples)
+        feeders = {HEAD: Feeder(workload.samples), PEER: Feeder(workload.samples, fps=0)}
 
-        say("Starting a broker and two daemons; the peer fetches the model from the head...")
-        sections = _head_sections(workload, options)
+        say("Starting a broker and two daemons...")
+        sections = {HEAD: _head_sections(workload, options), PEER: _peer_sections(workload)}
         with running_cluster(folder, story, sections, options.metrics_port) as cluster:
             _wait_for_peer(cluster)
             cluster.stage(story.chapter_at(0))
             program = "placerd" if shutil.which("placerd") else sys.argv[0]
             say(f"The live page: {cluster.page_url}")
             say(f"Look inside: {program} status --watch -c {cluster.head.config_path}")
-            with feeder.feeding(cluster.head.frame_socket):
+            with (
+                feeders[HEAD].feeding(cluster.head.frame_socket),
+                feeders[PEER].feeding(cluster.peer.frame_socket),
+            ):
                 _wait_for_first_choice(cluster)
                 interruption.defer()
                 with screen as show:
-                    _tell(cluster, feeder, record, show, interruption)
+                    _tell(cluster, feeders, record, show, interruption)
         notices = [*workload.notices, *_crowding()]
-        return summarise(record, feeder, notices, completed=not interruption.asked)
+        return summarise(record, feeders.values(), notices, completed=not interruption.asked)
 
 
 def _head_sections(workload: DemoWorkload, options: Options) -> Sections:
@@ -117,21 +124,29 @@ def _head_sections(workload: DemoWorkload, options: Options) -> Sections:
     }
 
 
+def _peer_sections(workload: DemoWorkload) -> Sections:
+    return {"pipeline": {"model": str(workload.model_path), "input_shapes": workload.input_shapes}}
+
+
 def _tell(
-    cluster: DemoCluster, feeder: Feeder, record: Record, show: Show, interruption: Interruption
+    cluster: DemoCluster, feeders: Feeders, record: Record, show: Show, interruption: Interruption
 ) -> None:
     story, started_s = record.story, time.monotonic()
     while not interruption.asked and (elapsed_s := time.monotonic() - started_s) < story.length_s:
-        cluster.stage(story.chapter_at(elapsed_s))
+        chapter = story.chapter_at(elapsed_s)
+        cluster.stage(chapter)
+        feeders[HEAD].fps = QUIET_RATIO * record.alone_fps if chapter.burst else math.inf
+        feeders[PEER].fps = BURST_RATIO * record.alone_fps if chapter.burst else 0
         if status := cluster.poll():
-            record.moments.append(_moment(elapsed_s, status, cluster, feeder, record))
+            record.moments.append(_moment(elapsed_s, status, cluster, feeders, record))
             show(record)
         time.sleep(POLL_S)
 
 
 def _moment(
-    elapsed_s: float, status: Status, cluster: DemoCluster, feeder: Feeder, record: Record
+    elapsed_s: float, status: Status, cluster: DemoCluster, feeders: Feeders, record: Record
 ) -> Moment:
+    delivered = feeders[HEAD].delivered
     boards = {node.name: node.board for node in (cluster.head, cluster.peer)}
     return Moment(
         elapsed_s=elapsed_s,
@@ -140,9 +155,27 @@ def _moment(
         temperature_c={name: board.temperature_c for name, board in boards.items()},
         clock_mhz={name: board.clock_khz // 1000 for name, board in boards.items()},
         ceiling_mhz=_ceilings_mhz(cluster.head.observation()),
-        fps=record.recent_fps(elapsed_s, feeder.delivered),
+        fps=record.recent_fps(elapsed_s, delivered, lambda m: m.delivered),
+        delivered=delivered,
+        wrong=sum(feeder.wrong for feeder in feeders.values()),
+        second=_second_camera(elapsed_s, cluster, feeders[PEER], record),
+    )
+
+
+def _second_camera(
+    elapsed_s: float, cluster: DemoCluster, feeder: Feeder, record: Record
+) -> SecondCamera:
+    if not feeder.sent:
+        return SecondCamera()
+    status, observation = cluster.peer.status(), cluster.peer.observation()
+    stages = observation.traffic.stages if observation else ()
+    helped_s = sum(stage.compute_s for stage in stages if stage.node == HEAD)
+    return SecondCamera(
         delivered=feeder.delivered,
-        wrong=feeder.wrong,
+        dropped=feeder.dropped,
+        fps=record.recent_fps(elapsed_s, feeder.delivered, lambda m: m.second.delivered),
+        helped_ratio=helped_s and helped_s / sum(stage.compute_s for stage in stages),
+        plan=status.plan if status else None,
     )
 
 
@@ -158,7 +191,8 @@ def _ceilings_mhz(observation: Observation | None) -> dict[str, int]:
 
 def _wait_for_peer(cluster: DemoCluster) -> None:
     def joined(status: Status) -> bool:
-        return any(peer.usable for peer in status.peers)
+        both = filter(None, (status, cluster.peer.status()))
+        return sum(peer.usable for each in both for peer in each.peers) == 2
 
     if not _wait_until(cluster, joined, START_TIMEOUT_S):
         logs = cluster.head.log_tail() + cluster.peer.log_tail()

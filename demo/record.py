@@ -1,14 +1,26 @@
 """What was seen during the story."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from placerd.daemon.status.status import Status
+from placerd.daemon.status.status import PlanStatus, Status
 from placerd.demo.story import Chapter, Story
 
 HEAD, PEER = NODES = ("head", "peer")
 FPS_WINDOW_S = 2.0
+
+
+class SecondCamera(Struct, frozen=True, kw_only=True):
+    """The peer's own camera. Its counts are since the start."""
+
+    delivered: int = 0
+    dropped: int = 0
+    fps: float = 0.0
+    helped_ratio: float = 0.0
+    """The head's part of the time that its latest frames took to compute."""
+    plan: PlanStatus | None = None
 
 
 class Moment(Struct, frozen=True, kw_only=True):
@@ -24,6 +36,8 @@ class Moment(Struct, frozen=True, kw_only=True):
     fps: float
     delivered: int
     wrong: int
+    """Of either camera."""
+    second: SecondCamera = SecondCamera()
 
     @property
     def split(self) -> int | None:
@@ -66,10 +80,10 @@ class Record:
     """Of one plain ONNX Runtime session on one core of this machine."""
     moments: list[Moment] = field(default_factory=list)
 
-    def recent_fps(self, elapsed_s: float, delivered: int) -> float:
-        """The rate of checked results, as the client sees it."""
+    def recent_fps(self, elapsed_s: float, delivered: int, count: Callable[[Moment], int]) -> float:
+        """The rate of checked results, as the client sees it. `count` is an earlier `delivered`."""
         earlier = (m for m in reversed(self.moments) if m.elapsed_s <= elapsed_s - FPS_WINDOW_S)
         if not self.moments or elapsed_s <= self.moments[0].elapsed_s:
             return 0.0
         then = next(earlier, self.moments[0])
-        return (delivered - then.delivered) / (elapsed_s - then.elapsed_s)
+        return (delivered - count(then)) / (elapsed_s - then.elapsed_s)

@@ -8,6 +8,8 @@ REAL_TIME_CONSTANT_S = 80.0
 # A board then heats by up to 3 °C/s, which is the most that the guard is built for.
 MIN_TIME_CONSTANT_S = 10.0
 SLOW_LINK_RATIO = 1 / 25
+# The cameras' rates in the last chapter, over what one board does alone.
+BURST_RATIO, QUIET_RATIO = 1.3, 0.15
 
 
 class Chapter(Struct, frozen=True):
@@ -17,14 +19,17 @@ class Chapter(Struct, frozen=True):
     caption: str
     link_ratio: float = 1.0
     peer_fan_on: bool = True
+    burst: bool = False
+    """The peer's own camera has more frames than one board can take, and the head's has few."""
 
 
 CHAPTERS = (
     Chapter(0.00, "healthy", "Two cool boards and a good link."),
-    Chapter(0.16, "link fades", "The link fades to 4% of its rate.", link_ratio=SLOW_LINK_RATIO),
-    Chapter(0.36, "link up", "The link recovers. Nobody tells the daemons."),
-    Chapter(0.54, "fan stops", "The peer's fan stops, and it heats up.", peer_fan_on=False),
-    Chapter(0.83, "fan back", "The fan runs again, and the peer cools."),
+    Chapter(0.13, "link fades", "The link fades to 4% of its rate.", link_ratio=SLOW_LINK_RATIO),
+    Chapter(0.30, "link up", "The link recovers. Nobody tells the daemons."),
+    Chapter(0.44, "fan stops", "The peer's fan stops, and it heats up.", peer_fan_on=False),
+    Chapter(0.68, "fan back", "The fan runs again, and the peer cools."),
+    Chapter(0.80, "burst", "The peer's own camera has a burst, and the head helps.", burst=True),
 )
 
 

@@ -1,8 +1,9 @@
 """How the demo went: the document that `--json` prints, and its form for people."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
+from statistics import fmean
 
 from msgspec import Struct
 from rich import box
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from placerd.demo.feeder import Feeder
 from placerd.demo.record import Moment, Record
+from placerd.demo.story import BURST_RATIO
 from placerd.support.logs import printable
 
 SUMMARY_VERSION = 1
@@ -24,6 +26,15 @@ class ChapterSummary(Struct, frozen=True, kw_only=True):
     hottest_c: float
     splits_used: list[int]
     frequencies_mhz_used: list[int]
+
+
+class BurstSummary(Struct, frozen=True, kw_only=True):
+    """What became of the frames of the peer's own camera."""
+
+    offered_fps: float
+    delivered_ratio: float
+    helped_ratio: float
+    """The head's part of the computing."""
 
 
 class DemoSummary(Struct, frozen=True, kw_only=True):
@@ -42,6 +53,7 @@ class DemoSummary(Struct, frozen=True, kw_only=True):
     alone_fps: float
     chapters: list[ChapterSummary]
     notices: list[str]
+    burst: BurstSummary | None = None
 
     @property
     def failure(self) -> str | None:
@@ -53,19 +65,19 @@ class DemoSummary(Struct, frozen=True, kw_only=True):
 
 
 def summarise(
-    record: Record, feeder: Feeder, notices: Sequence[str], *, completed: bool
+    record: Record, feeders: Collection[Feeder], notices: Sequence[str], *, completed: bool
 ) -> DemoSummary:
     moments = record.moments
     policies = {moment.status.policy for moment in moments}
     problems = (str(problem) for moment in moments for problem in moment.status.problems)
-    errors = [f"A frame failed: {feeder.error}"] if feeder.error else []
+    errors = [f"A frame failed: {feeder.error}" for feeder in feeders if feeder.error]
     return DemoSummary(
         model=record.model_name,
         policy=min(policies - {"dqn"}, default="dqn"),
         completed=completed,
-        frames=feeder.delivered,
-        lost=feeder.sent - feeder.delivered,
-        wrong=feeder.wrong,
+        frames=sum(feeder.delivered for feeder in feeders),
+        lost=sum(feeder.sent - feeder.delivered for feeder in feeders),
+        wrong=sum(feeder.wrong for feeder in feeders),
         splits_used=_splits(moments),
         frequencies_mhz_used=_frequencies_mhz(moments),
         alone_fps=round(record.alone_fps, 1),
@@ -73,15 +85,28 @@ def summarise(
             _chapter(record, list(part)) for _, part in groupby(moments, lambda m: m.chapter)
         ],
         notices=[*notices, *dict.fromkeys(problems), *errors],
+        burst=_burst(record),
+    )
+
+
+def _burst(record: Record) -> BurstSummary | None:
+    seen = [moment.second for moment in record.moments if moment.second.delivered]
+    if not seen:
+        return None
+    return BurstSummary(
+        offered_fps=round(BURST_RATIO * record.alone_fps, 1),
+        delivered_ratio=round(seen[-1].delivered / (seen[-1].delivered + seen[-1].dropped), 3),
+        helped_ratio=round(fmean(each.helped_ratio for each in seen), 2),
     )
 
 
 def _chapter(record: Record, moments: Sequence[Moment]) -> ChapterSummary:
     first, last = moments[0], moments[-1]
     duration_s = last.elapsed_s - first.elapsed_s
+    frames = last.delivered - first.delivered + last.second.delivered - first.second.delivered
     return ChapterSummary(
         title=first.chapter.title,
-        fps=round((last.delivered - first.delivered) / duration_s if duration_s else last.fps, 1),
+        fps=round(frames / duration_s if duration_s else last.fps, 1),
         link_mbps=record.story.link_mbps(first.chapter),
         hottest_c=round(max(max(moment.temperature_c.values()) for moment in moments), 1),
         splits_used=_splits(moments),
@@ -132,6 +157,12 @@ def _verdict(summary: DemoSummary) -> Iterator[Text]:
         f"Policy {summary.policy} asked for cuts {_list(summary.splits_used)} "
         f"and clocks of {_list(summary.frequencies_mhz_used)} MHz."
     )
+    if burst := summary.burst:
+        yield Text(
+            f"The second camera offered {BURST_RATIO} times what a board does alone. "
+            f"{burst.delivered_ratio:.0%} was delivered; "
+            f"the head did {burst.helped_ratio:.0%} of the work."
+        )
     yield Text(
         f"{summary.frames} frames checked against the whole model: "
         f"{summary.lost} lost, {summary.wrong} wrong.",

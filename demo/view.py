@@ -9,15 +9,15 @@ from rich.text import Text
 
 from placerd.core.plan import Route
 from placerd.demo.chart import Strip, into_columns
-from placerd.demo.record import HEAD, NODES, PEER, Moment, Record
+from placerd.demo.record import HEAD, NODES, PEER, Moment, Record, SecondCamera
 from placerd.demo.rig.virtual_board import LEVELS_KHZ
-from placerd.demo.story import CHAPTERS
+from placerd.demo.story import BURST_RATIO, CHAPTERS
 from placerd.support.logs import printable
 
 LABEL_WIDTH, VALUE_WIDTH = 14, 11
 MARGIN = LABEL_WIDTH + VALUE_WIDTH + 2
 NARROWEST_CHART = 15
-FULL_HEIGHT = 24
+FULL_HEIGHT = 25
 ROUTE_LINES = 3
 NODE_STYLES = {HEAD: "cyan", PEER: "magenta"}
 WARM_BELOW_LIMIT_C = 8
@@ -37,9 +37,10 @@ class LiveView:
         chart_width = options.max_width - MARGIN
         yield self._title(options.max_width)
         yield Text(self._record.story.disclaimer, "dim")
+        tall = console.height >= FULL_HEIGHT
         lines = [
-            Text(),
-            *self._charts(chart_width, tall=console.height >= FULL_HEIGHT),
+            *([Text()] if tall else []),
+            *self._charts(chart_width, tall=tall),
             Text(),
             Text(self._now.chapter.caption, "bold yellow"),
             *self._plan(chart_width),
@@ -91,6 +92,14 @@ class LiveView:
             height=3,
         )
         yield Strip(
+            label="peer's camera",
+            value=lambda m: m.second.fps,
+            text=lambda m: f"{m.second.fps:.1f}",
+            low=0,
+            high=BURST_RATIO * record.alone_fps,
+            style=lambda _: "green",
+        )
+        yield Strip(
             label="link, measured",
             value=lambda m: m.measured_mbps or 0,
             text=lambda m: mbps_text(m.measured_mbps),
@@ -130,6 +139,17 @@ class LiveView:
         )
 
     def _plan(self, width: int) -> Iterator[Text]:
+        """That of the camera which has the more frames."""
+        second = self._now.second
+        plan = second.plan or self._now.status.plan
+        yield Text(_help_text(second)) if second.plan else self._clocks_asked()
+        routes = sorted(plan.routes if plan else (), key=lambda route: -route.share)[:ROUTE_LINES]
+        for route in routes:
+            yield self._route(route, width)
+        # A steady height keeps the lines below from jumping.
+        yield from (Text() for _ in range(ROUTE_LINES - len(routes)))
+
+    def _clocks_asked(self) -> Text:
         plan = self._now.status.plan
         asked = ", ".join(f"{node} {mhz:.0f}" for node, mhz in self._now.asked_mhz.items())
         heading = Text.assemble((printable(self._now.status.policy), "bold"), f" asks: {asked} MHz")
@@ -137,12 +157,7 @@ class LiveView:
             heading.append(f"; limited by {plan.predicted.bottleneck}", "dim")
         for node, mhz in self._now.ceiling_mhz.items():
             heading.append(f"; {node}'s guard allows {mhz}", "red")
-        yield heading
-        routes = sorted(plan.routes if plan else (), key=lambda route: -route.share)[:ROUTE_LINES]
-        for route in routes:
-            yield self._route(route, width)
-        # A steady height keeps the lines below from jumping.
-        yield from (Text() for _ in range(ROUTE_LINES - len(routes)))
+        return heading
 
     def _route(self, route: Route, width: int) -> Text:
         line = Text(f"{route.share:.0%} of frames".rjust(MARGIN - 2) + "  ")
@@ -160,7 +175,7 @@ class LiveView:
     def _counts(self) -> Text:
         now = self._now
         return Text.assemble(
-            f"{now.delivered} results checked, ",
+            f"{now.delivered + now.second.delivered} results checked, ",
             (f"{now.wrong} wrong", "bold red" if now.wrong else "green"),
             (f".  One board alone does {self._record.alone_fps:.1f} frames/s.", "dim"),
         )
@@ -172,10 +187,19 @@ def plain_line(moment: Moment) -> str:
         f"{node} {moment.temperature_c[node]:.0f} C {moment.clock_mhz[node]:4} MHz"
         for node in NODES
     )
+    second = moment.second
+    if second.plan:
+        return (
+            f"{moment.elapsed_s:3.0f} s {second.fps:6.1f} frames/s  {boards}  {_help_text(second)}"
+        )
     return (
         f"{moment.elapsed_s:3.0f} s {moment.fps:6.1f} frames/s  {boards}  "
         f"link {mbps_text(moment.measured_mbps):>10}  cut {moment.split} of {moment.block_count}"
     )
+
+
+def _help_text(second: SecondCamera) -> str:
+    return f"the head does {second.helped_ratio:.0%} of the peer's work; {second.dropped} dropped"
 
 
 def mbps_text(mbps: float | None) -> str:

@@ -2,7 +2,7 @@
 
 from placerd.core.plan import Route
 from placerd.daemon.status.status import ModelSummary, PlanStatus
-from placerd.demo.record import Moment, Record
+from placerd.demo.record import Moment, Record, SecondCamera
 from placerd.demo.story import Story
 from tests.support.statuses import head_status, peer_status
 
@@ -10,7 +10,9 @@ STORY = Story(length_s=90, good_link_mbps=100)
 BLOCKS = 12
 
 
-def moment(elapsed_s, *, split=5, peer_mhz=1500, peer=None, ceiling_mhz=None, **changes):
+def moment(
+    elapsed_s, *, split=5, peer_mhz=1500, peer=None, ceiling_mhz=None, second=None, **changes
+):
     plan = PlanStatus(
         split=split,
         routes=(Route.cut("head", "peer", split, BLOCKS),),
@@ -30,6 +32,7 @@ def moment(elapsed_s, *, split=5, peer_mhz=1500, peer=None, ceiling_mhz=None, **
         fps=30.0,
         delivered=round(30 * elapsed_s),
         wrong=0,
+        second=second or SecondCamera(),
     )
 
 

@@ -94,6 +94,7 @@ def test_the_dqn_moves_the_cut_and_the_clock_and_no_frame_suffers():
     assert len(summary["frequencies_mhz_used"]) >= 2, demo.stderr
     assert (summary["lost"], summary["wrong"]) == (0, 0)
     assert summary["frames"] > 50
+    assert summary["burst"]["helped_ratio"] > 0.1, demo.stderr
     assert "seeded" not in demo.preamble
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from placerd.demo.feeder import Feeder
+from placerd.demo.record import SecondCamera
 from placerd.demo.summary import summarise
 from tests.demo.moments import BLOCKS, moment, record_of
 
@@ -8,7 +9,7 @@ from tests.demo.moments import BLOCKS, moment, record_of
 def summary_of(*moments, sent=10, delivered=10, wrong=0, completed=True):
     feeder = Feeder([])
     feeder.sent, feeder.delivered, feeder.wrong = sent, delivered, wrong
-    return summarise(record_of(*moments), feeder, [], completed=completed)
+    return summarise(record_of(*moments), [feeder], [], completed=completed)
 
 
 def test_it_lists_what_the_agent_asked_for_overall_and_by_chapter():
@@ -47,6 +48,14 @@ def test_a_clock_counts_only_if_it_was_asked_for_under_the_guards_ceiling():
 
 def test_the_clock_of_a_node_without_work_is_not_counted():
     assert summary_of(moment(0, split=BLOCKS, peer_mhz=600)).frequencies_mhz_used == [1500]
+
+
+def test_the_second_cameras_burst_is_summed_up():
+    counts = [(10, 5, 0.2), (95, 5, 0.4)]
+    seen = [SecondCamera(delivered=n, dropped=lost, helped_ratio=r) for n, lost, r in counts]
+    burst = summary_of(moment(0), moment(80, second=seen[0]), moment(85, second=seen[1])).burst
+    assert (burst.offered_fps, burst.delivered_ratio, burst.helped_ratio) == (26, 0.95, 0.3)
+    assert summary_of(moment(0)).burst is None
 
 
 def test_a_fallback_is_not_passed_off_as_the_dqn():

@@ -3,6 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
+from placerd.demo.record import SecondCamera
 from placerd.demo.story import CHAPTERS
 from placerd.demo.view import LiveView, screen_on
 from tests.demo.moments import moment, record_of
@@ -31,6 +32,12 @@ def test_the_charts_grow_with_the_story():
         return len(line.split()[-1])
 
     assert (chart_length(45), chart_length(89.9)) == (51, 100)
+
+
+def test_during_the_burst_the_view_shows_who_computes_the_peers_frames():
+    second = SecondCamera(fps=25.5, helped_ratio=0.3, plan=moment(0, split=2).status.plan)
+    text = drawn(record_of(moment(0), moment(80, second=second)))
+    assert all(part in text for part in ("25.5", "the head does 30%", "peer 2:12"))
 
 
 def test_the_view_survives_a_lost_peer_and_a_missing_plan():
