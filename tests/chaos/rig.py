@@ -16,6 +16,7 @@ from PIL import Image
 
 from placerd.pipeline import Client, FrameError
 from tests.chaos.lan import Lan
+from tests.compat.versions import present
 from tests.support.boards import set_temperature
 from tests.support.cluster import Cluster
 from tests.support.models import random_frame, tiny_cnn
@@ -43,9 +44,19 @@ class Rig(contextlib.ExitStack):
             self.push(stack.pop_all())
         return self
 
+    def version_of(self, _name):
+        return present()
+
+    def sections_of(self, name):
+        own = {"pipeline": {"model": self.model}, "source": {"uri": self.pictures, "watch": True}}
+        return own if name == HEAD else {}
+
     def _start(self, name):
         self._clock_file(name).write_text("+0")
-        return self.cluster.node(
+        sections = self.sections_of(name)
+        sections["cluster"] = {"listen": "0.0.0.0:10848", **sections.get("cluster", {})}
+        return self.version_of(name).node(
+            self.cluster,
             name,
             prefix=self.lan.hosts[name].prefix,
             environment={
@@ -58,9 +69,7 @@ class Rig(contextlib.ExitStack):
             },
             node={"state_dir": self.state[name]},
             control={"period_s": 1.0},
-            pipeline={"model": self.model if name == HEAD else None},
-            source={"uri": self.pictures, "watch": True} if name == HEAD else {},
-            cluster={"listen": "0.0.0.0:10848"},
+            **sections,
         )
 
     def _clock_file(self, name):

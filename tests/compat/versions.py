@@ -33,9 +33,9 @@ class Version:
     def json(self, subcommand, *arguments):
         return json.loads(self.placerd(subcommand, "--json", *arguments))
 
-    def node(self, cluster, name, **sections):
+    def node(self, cluster, name, /, *, prefix=(), **sections):
         # The shell drops the Python that the cluster would use, and puts this one in its place.
-        prefix = ("sh", "-c", 'shift; exec "$0" "$@"', self.python)
+        prefix = (*prefix, "sh", "-c", 'shift; exec "$0" "$@"', self.python)
         return cluster.node(name, prefix=prefix, **sections)
 
 
