@@ -173,6 +173,12 @@ bench-swaps: system-packages $(DEV) ## Fifty swaps under load: no frame lost, an
 bench-turns: system-packages $(DEV) ## How fairly two models share a board
 	$(BIN)/python -m benchmarks.turns $(ARGS)
 
+bench-lending: system-packages $(DEV) ## What two heads gain by lending; needs two idle cores
+	$(BIN)/python -m benchmarks.lending $(ARGS)
+
+bench-lending-simulated: $(DEV) ## Four boards with a bursty camera each, lending and apart
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.lending_simulated $(ARGS)
+
 bench-codecs: $(DEV) ## What each codec saves and costs
 	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
 

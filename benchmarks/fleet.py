@@ -37,14 +37,16 @@ def settle(head_count, peer_count):
         started_s = changed_s = time.monotonic()
         serving = None
         while time.monotonic() - changed_s < STABLE_S and time.monotonic() - started_s < 180:
-            if (now := [peer.status()["serving"] for peer in peers]) != serving:
+            if (
+                now := [{g["head"] for g in node.status()["guests"]} for node in (*heads, *peers)]
+            ) != serving:
                 serving, changed_s = now, time.monotonic()
             time.sleep(0.25)
-        held = Counter(serving)
+        held = Counter(head for guests in serving for head in guests)
         usable = sum(peer["usable"] for head in heads for peer in head.status()["peers"])
     print(f"{head_count} heads and {peer_count} peers: last change {changed_s - started_s:.1f} s")
     print(f"  after the broker started; peers per head {sorted(held[h.name] for h in heads)},")
-    print(f"  {held[None]} unclaimed, {usable} ready for frames")
+    print(f"  guests per node {sorted(map(len, serving))}, {usable} leases ready for frames")
 
 
 def crowd(node_count, seconds=30):
@@ -75,7 +77,7 @@ def _announce(cluster, mqtt, count, stopping):
         uptime_ms += 1000
         for number in range(count):
             topic, stamp = f"placerd/default/x{number}/announce", Stamp(f"x{number}", uptime_ms)
-            extra = msgspec.structs.replace(real, stamp=stamp, following=None)
+            extra = msgspec.structs.replace(real, stamp=stamp, following=None, guests=())
             mqtt.client.publish(topic, signer.seal(topic, extra))
 
 

@@ -162,7 +162,7 @@ class Cluster:
 
     def leave(self, now_s: float) -> None:
         """Spare the others the wait for a timeout."""
-        survey = self.survey(now_s, linked=(), head_heard_s=lambda _: None, lends=False, busy=True)
+        survey = self.survey(now_s, linked=(), head_heard_s=lambda _: None, lends=True, busy=False)
         self.offer(now_s, survey, {})
         if self._announced:
             stamp = self._stamper.issue(now_s)

@@ -89,6 +89,10 @@ def _links(status: Status, _: Totals) -> Iterator[Metric]:
     yield _gauge("peers", "Other nodes of the cluster that are alive.", len(status.peers))
     yield _gauge("link_bandwidth_bytes_per_second", "From here to a peer.", rates, "peer")
     yield _gauge("link_round_trip_seconds", "To a peer and back.", trips, "peer")
+    demands = {guest.head: guest.demand_ratio for guest in status.guests}
+    shares = {guest.head: guest.share_ratio for guest in status.guests}
+    yield _gauge("guest_demand_ratio", "Of this board's time, what a head wants.", demands, "head")
+    yield _gauge("guest_share_ratio", "Of this board's time, what it may have.", shares, "head")
     yield _gauge("broker_connected", "1 while connected to the broker.", status.broker_connected)
 
 

@@ -116,3 +116,20 @@ def test_an_idle_guest_of_a_full_lender_makes_way_for_a_busy_head():
     assert choose_peers("h0", idle, full, in_use=()) == ["p"]
     assert choose_peers("h0", idle, full | {"late": late}, in_use=()) == []
     assert choose_peers("h0", idle, {"p": lender("p", guests[1:]), "late": late}, in_use=()) == []
+
+
+def test_ten_heads_that_meet_twenty_lenders_settle_with_all_the_peers_that_they_can_use():
+    heads = [f"h{number}" for number in range(10)]
+    guests = {name: [] for name in (*heads, *(f"p{number}" for number in range(20)))}
+    history = []
+    for _ in range(6):
+        seen = {n: lender(n, held, **(BUSY if n in heads else {})) for n, held in guests.items()}
+        asks = {
+            head: choose_peers(head, seen[head], {n: seen[n] for n in seen if n != head}, in_use=())
+            for head in heads
+        }
+        guests = {name: [h for h in heads if name in asks[h]][:MAX_GUESTS] for name in guests}
+        history.append(guests)
+    assert history[-1] == history[-2]
+    assert Counter(head for held in guests.values() for head in held) == dict.fromkeys(heads, 7)
+    assert not any(guests[head] for head in heads)

@@ -11,7 +11,7 @@ from placerd.core.errors import PlacerdError
 from placerd.core.plan import Route
 from placerd.core.problem import Problem
 from placerd.daemon.status.metrics import MAX_CONNECTIONS, MetricsServer
-from placerd.daemon.status.status import ModelSummary, Totals
+from placerd.daemon.status.status import GuestStatus, ModelSummary, Totals
 from placerd.support.addresses import Address
 from tests.support.scrape import get, samples
 from tests.support.statuses import bare_status, busy_totals, head_status, plan_status
@@ -78,6 +78,15 @@ def test_a_fan_has_series_for_what_it_can_tell(node):
         "placerd_fan_stopped{fan=fan1}": 1,
         "placerd_fan_stopped{fan=fan2}": 0,
     }
+
+
+def test_each_guest_has_its_demand_and_its_share(node):
+    node.status = head_status(
+        guests=(GuestStatus(head="gate", demand_ratio=0.25, share_ratio=0.5),)
+    )
+    seen = node.scrape()
+    assert seen["placerd_guest_demand_ratio{head=gate}"] == 0.25
+    assert seen["placerd_guest_share_ratio{head=gate}"] == 0.5
 
 
 def test_a_departed_peer_leaves_no_series(node):
