@@ -35,7 +35,7 @@ STEADY_RATIO = 1.03
 
 class Camera:
     def __init__(self, head, core):
-        self.alone_fps = None
+        self.head, self.alone_fps = head, None
         self._fps = 1.0
         self._due_s, self._results = [], []
         self._stopped = False
@@ -114,6 +114,17 @@ def allow_peers(heads, peers):
         head.wait_until(is_ready, timeout_s=300)
 
 
+def routes_of(head):
+    return msgspec.convert(head.status()["plan"]["routes"], tuple[Route, ...])
+
+
+def show_plans(plans):
+    """`plans` has one head's routes at the end of each second."""
+    cuts = [{route.stages for route in routes} for routes in plans]
+    changes = [sum(a != b for a, b in itertools.pairwise(each)) for each in (cuts, plans)]
+    print(f"    {describe(plans[-1])}; {changes[0]} changes of routes, {changes[1]} of any kind")
+
+
 def p95_ms(camera, start_s, end_s):
     return np.percentile(camera.latencies_ms(start_s, end_s), 95)
 
@@ -143,7 +154,10 @@ def measure_uneven(cameras, busy, seconds, *, settle_s):
     """Returns the light camera's 95th percentile."""
     heavy, light = cameras[busy], cameras[1 - busy]
     ratios = (LIGHT, HEAVY) if busy else (HEAVY, LIGHT)
-    start_s, end_s = run(cameras, ratios, settle_s + seconds)
+    plans = []
+    start_s, end_s = run(
+        cameras, ratios, settle_s + seconds, each_second=lambda: plans.append(routes_of(heavy.head))
+    )
     window = (start_s + settle_s, end_s)
     print(
         f"  {'ab'[busy]} at {HEAVY}x delivers {heavy.delivered_ratio(*window):.1%} "
@@ -151,24 +165,21 @@ def measure_uneven(cameras, busy, seconds, *, settle_s):
         f"{'ba'[busy]} at {LIGHT}x delivers {light.delivered_ratio(*window):.1%}, "
         f"95% of them within {p95_ms(light, *window):.0f} ms"
     )
+    show_plans(plans[settle_s - 1 :])
     return p95_ms(light, *window)
 
 
-def measure_overload(cameras, heads, seconds):
+def measure_overload(cameras, seconds):
     plans = []
 
     def note_plans():
-        plans.append([head.status()["plan"]["routes"] for head in heads])
+        plans.append([routes_of(camera.head) for camera in cameras])
 
     start_s, end_s = run(cameras, (HEAVY, HEAVY), SETTLE_S + seconds, each_second=note_plans)
-    changes = sum(before != after for before, after in itertools.pairwise(plans[SETTLE_S - 1 :]))
     rates = [camera.fps(start_s + SETTLE_S, end_s) for camera in cameras]
-    print(
-        f"  both at {HEAVY}x: {rates[0]:.1f} and {rates[1]:.1f} frames/s; "
-        f"the routes changed in {changes} of {seconds} seconds"
-    )
-    for routes in plans[-1]:
-        print(f"    {describe(msgspec.convert(routes, tuple[Route, ...]))}")
+    print(f"  both at {HEAVY}x: {rates[0]:.1f} and {rates[1]:.1f} frames/s")
+    for own in zip(*plans[SETTLE_S - 1 :], strict=True):
+        show_plans(own)
     return np.array(rates)
 
 
@@ -177,7 +188,7 @@ def measure(heads, cameras, seconds):
     allow_peers(heads, [])
     measure_alone(cameras, seconds)
     alone_ms = measure_uneven(cameras, 0, seconds, settle_s=1)
-    alone_fps = measure_overload(cameras, heads, seconds)
+    alone_fps = measure_overload(cameras, seconds)
 
     print("Lending")
     for camera in cameras:
@@ -185,7 +196,7 @@ def measure(heads, cameras, seconds):
     allow_peers(heads, None)
     lending_ms = measure_uneven(cameras, 0, seconds, settle_s=SETTLE_S)
     measure_uneven(cameras, 1, seconds, settle_s=SETTLE_S)
-    kept = measure_overload(cameras, heads, seconds) / alone_fps
+    kept = measure_overload(cameras, seconds) / alone_fps
     print(
         f"Lending adds {lending_ms - alone_ms:.0f} ms to b's 95th percentile, "
         f"where a's stage takes {1000 / cameras[0].alone_fps:.0f} ms.\n"

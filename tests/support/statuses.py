@@ -11,6 +11,7 @@ from placerd.daemon.status.status import (
     DomainStatus,
     EngineStatus,
     FrameStatus,
+    GuestStatus,
     ModelState,
     ModelSummary,
     PeerStatus,
@@ -20,6 +21,7 @@ from placerd.daemon.status.status import (
     Totals,
 )
 
+GUEST = GuestStatus(head="gate", demand_ratio=0.25, share_ratio=0.5)
 _BOARD = {
     "board": "Raspberry Pi 4 Model B",
     "temperature_c": 61.5,

@@ -11,9 +11,16 @@ from placerd.core.board import Fan
 from placerd.core.plan import Route
 from placerd.core.prediction import Bottleneck
 from placerd.core.problem import Problem
-from placerd.daemon.status.status import EngineStatus, FrameStatus, GuestStatus
+from placerd.daemon.status.status import EngineStatus, FrameStatus
 from placerd.pipeline.protocol.engine_setup import RaceEntry
-from tests.support.statuses import bare_status, head_status, model_state, peer_status, plan_status
+from tests.support.statuses import (
+    GUEST,
+    bare_status,
+    head_status,
+    model_state,
+    peer_status,
+    plan_status,
+)
 
 
 def shown(status, width=100):
@@ -34,8 +41,7 @@ def test_caps_and_waiting_are_shown():
 
 
 def test_a_row_says_who_the_node_works_for():
-    guests = (GuestStatus(head="gate", demand_ratio=0.25, share_ratio=0.5),)
-    lines = shown(head_status(guests=guests), width=120)
+    lines = shown(head_status(guests=(GUEST,)), width=120)
     assert "porch 61.5/75 1200/1400 90% ~5.2 W - serves gate: wants 25%, may have 50%" in lines
 
 

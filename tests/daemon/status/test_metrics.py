@@ -11,10 +11,10 @@ from placerd.core.errors import PlacerdError
 from placerd.core.plan import Route
 from placerd.core.problem import Problem
 from placerd.daemon.status.metrics import MAX_CONNECTIONS, MetricsServer
-from placerd.daemon.status.status import GuestStatus, ModelSummary, Totals
+from placerd.daemon.status.status import ModelSummary, Totals
 from placerd.support.addresses import Address
 from tests.support.scrape import get, samples
-from tests.support.statuses import bare_status, busy_totals, head_status, plan_status
+from tests.support.statuses import GUEST, bare_status, busy_totals, head_status, plan_status
 from tests.support.system import require_program
 from tests.support.waiting import wait_for
 
@@ -81,9 +81,7 @@ def test_a_fan_has_series_for_what_it_can_tell(node):
 
 
 def test_each_guest_has_its_demand_and_its_share(node):
-    node.status = head_status(
-        guests=(GuestStatus(head="gate", demand_ratio=0.25, share_ratio=0.5),)
-    )
+    node.status = head_status(guests=(GUEST,))
     seen = node.scrape()
     assert seen["placerd_guest_demand_ratio{head=gate}"] == 0.25
     assert seen["placerd_guest_share_ratio{head=gate}"] == 0.5
