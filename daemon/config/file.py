@@ -145,7 +145,8 @@ class _Draft:
         sections: dict[str, Any] = {
             name: struct(**given[name]) for name, struct in _SECTIONS.items()
         }
-        return Config(**sections | self.entries)
+        sections.update(self.entries)
+        return Config(**sections)
 
     def checked(self, *, files: bool) -> Config:
         config = self.build()
