@@ -12,7 +12,7 @@ from placerd.daemon.config.file import KEYS, parse_config
 from placerd.daemon.config.reload import RELOADABLE_KEYS
 from placerd.daemon.config.rules import TASKS
 from placerd.daemon.status.metric_families import metric_families
-from tests.support.statuses import busy_totals, head_status
+from tests.support.statuses import GUEST, busy_totals, head_status
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -57,7 +57,7 @@ def test_the_metrics_reference_has_every_metric_with_its_type_and_labels():
             family.type,
             [label for label in family.samples[0].labels if label != "le"],
         )
-        for family in metric_families(head_status(), busy_totals())
+        for family in metric_families(head_status(guests=(GUEST,)), busy_totals())
     }
     rows = table("metrics.md", "Metric")
     assert {name: (kind, quoted(labels)) for name, (kind, labels, _) in rows.items()} == served
@@ -82,5 +82,5 @@ def test_every_problem_code_is_explained():
 @pytest.mark.parametrize("path", ["placerd-alerts.yml", "grafana/placerd.json"])
 def test_alerts_and_panels_use_only_metrics_that_exist(path):
     used = set(re.findall(r"placerd_\w+", (REPOSITORY / "monitoring" / path).read_text()))
-    families = metric_families(head_status(), busy_totals())
+    families = metric_families(head_status(guests=(GUEST,)), busy_totals())
     assert used <= {sample.name for family in families for sample in family.samples}
