@@ -20,7 +20,7 @@ MAX_WORKERS = 2
 _POLL_PERIOD_S = 0.25
 
 
-class NotReadyError(PlacerdError):
+class ServiceNotReadyError(PlacerdError):
     """The service runs, but cannot do its work."""
 
 
@@ -38,15 +38,17 @@ def wait_until_ready(
         age_s = clock() - first_seen_s.setdefault(status["worker_pid"], clock())
         # A worker that dies at once is seldom seen in a status, but the daemon counts it.
         if len(first_seen_s.keys() - {None}) > MAX_WORKERS or _problem(status, "worker_dying"):
-            raise NotReadyError("its worker keeps dying")
+            raise ServiceNotReadyError("its worker keeps dying")
         lack = _lack(status)
         if age_s >= STEADY_S:
             if lack is None:
                 return
             if refusal := _problem(status, "model"):
-                raise NotReadyError(refusal)
+                raise ServiceNotReadyError(refusal)
         if clock() > deadline_s:
-            raise NotReadyError(f"after {MAX_WAIT_S:.0f} s {lack or 'its worker is still new'}")
+            raise ServiceNotReadyError(
+                f"after {MAX_WAIT_S:.0f} s {lack or 'its worker is still new'}"
+            )
         sleep(_POLL_PERIOD_S)
 
 

@@ -31,7 +31,7 @@ def send_command(config: Config, node: str, fields: Mapping[str, Any]) -> dict[s
     if node != EVERY_NODE and not is_node_name(node):
         raise PlacerdError(f"{node!r} is not a node id")
     command = {"id": secrets.token_hex(8), **fields}
-    with _Visit(config, "+" if node == EVERY_NODE else node) as visit:
+    with _BrokerConnection(config, "+" if node == EVERY_NODE else node) as visit:
         if config.mqtt.commands == "signed":
             asked = visit.send_signed(command, everyone=node == EVERY_NODE)
         else:
@@ -47,7 +47,7 @@ def send_command(config: Config, node: str, fields: Mapping[str, Any]) -> dict[s
 def node_states(config: Config) -> dict[str, dict[str, Any]]:
     """Each node's last `state`, with `online` added. This needs neither a key nor commands."""
     states, online = {}, {}
-    with _Visit(config, "+", leaves=("state", "availability")) as visit:
+    with _BrokerConnection(config, "+", leaves=("state", "availability")) as visit:
         for node, message in visit.messages("state", LISTEN_S, retained=True):
             with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 states[node] = msgspec.json.decode(message.payload, type=dict[str, Any])
@@ -62,7 +62,7 @@ def strangers_on_broker(config: Config) -> tuple[Problem, ...]:
         return ()
     keys, problems = read_keys(config), {}
     try:
-        with _Visit(config, "+") as visit:
+        with _BrokerConnection(config, "+") as visit:
             for node, message in visit.messages("announce", LISTEN_S if keys else 0):
                 try:
                     Signer(*keys).open(message.topic, message.payload, Announcement)
@@ -79,7 +79,7 @@ class _NoBrokerError(PlacerdError):
         self.problem = problem
 
 
-class _Visit(contextlib.ExitStack):
+class _BrokerConnection(contextlib.ExitStack):
     """A connection that hears some topics of one node, or of `+`."""
 
     def __init__(
@@ -95,7 +95,7 @@ class _Visit(contextlib.ExitStack):
         for leaf, heard in self._heard.items():
             self._broker.subscribe(self._topics.of(node, leaf), heard.put)
 
-    def __enter__(self) -> "_Visit":
+    def __enter__(self) -> "_BrokerConnection":
         self.enter_context(self._broker)
         if problem := self._broker.wait_until_connected(CONNECT_TIMEOUT_S):
             self.close()

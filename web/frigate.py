@@ -46,7 +46,7 @@ _LAYOUT_FIX = (
 )
 
 
-class Troubles:
+class FrigateProblems:
     """What is wrong with Frigate's frames, by kind. Each ends when it is mended, or goes stale."""
 
     def __init__(self, parent: Parent) -> None:
@@ -76,7 +76,7 @@ class FrigateServer:
         self._settings, self._parent, self._router = settings, parent, router
         self._timeout_s = settings.timeout_ms / 1000
         self._pictures = PictureReader(WorkerClient(settings.frame_socket))
-        self._troubles = Troubles(parent)
+        self._problems = FrigateProblems(parent)
         self._were_late: collections.deque[bool] = collections.deque(maxlen=RECENT_FRAMES)
         self._last_run_s = 0.0
         self._frames: dict[asyncio.Task[None], tuple[int, int]] = {}
@@ -108,10 +108,10 @@ class FrigateServer:
                 return
             pixels = messages.read_pixels(header, parts[3].buffer if len(parts) == 4 else b"")
         except messages.MisfitError as error:
-            self._troubles.note("misfit", f"Frigate gets no detections for {error}.", _LAYOUT_FIX)
+            self._problems.note("misfit", f"Frigate gets no detections for {error}.", _LAYOUT_FIX)
             await self._reply(address, messages.NO_DETECTIONS)
             return
-        self._troubles.end("misfit")
+        self._problems.end("misfit")
         held_bytes = sum(size_bytes for _, size_bytes in self._frames.values())
         if len(self._frames) >= MAX_FRAMES or held_bytes + pixels.nbytes > MAX_FRAME_BYTES:
             self._note_timing(late=True)
@@ -130,9 +130,9 @@ class FrigateServer:
                 self._note_timing(late=True)
             else:
                 fix = "Check frigate.model, and the model that it names."
-                self._troubles.note("model", f"Frigate gets no detections: {error}.", fix)
+                self._problems.note("model", f"Frigate gets no detections: {error}.", fix)
         else:
-            self._troubles.end("model")
+            self._problems.end("model")
             self._note_timing(late=time.monotonic() - arrived_s > self._timeout_s)
         await self._reply(address, reply)
 
@@ -144,10 +144,10 @@ class FrigateServer:
         reading = await self._pictures.read(model, pixels, size, max_wait_s=max_wait_s)
         self._last_run_s = reading.run_s
         if size == reading.input_size:
-            self._troubles.end("size")
+            self._problems.end("size")
         else:
             width, height = reading.input_size
-            self._troubles.note(
+            self._problems.note(
                 "size",
                 f"Frigate's frames are {size[0]}×{size[1]}, but the model {model} takes "
                 f"{width}×{height}, so each has to be resized.",
@@ -160,9 +160,9 @@ class FrigateServer:
             return  # The status already says that the model is loading, or why it cannot run.
         self._were_late.append(late)
         if sum(self._were_late) < MAX_LATE_FRAMES:
-            self._troubles.end("late")
+            self._problems.end("late")
         elif late:
-            self._troubles.note(
+            self._problems.note(
                 "late",
                 f"Frigate's frames are not answered within {self._settings.timeout_ms:g} ms, "
                 "so it takes them to be empty.",

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from placerd.core.problem import Problem
-from placerd.daemon.serving.messages import NodeView, ServerOrder, ServerProblems, WantView
+from placerd.daemon.serving.messages import PageView, ServerOrder, ServerProblems, WantView
 from placerd.support.child import Channel, connect_to_parent, volunteer_for_oom_kill
 from placerd.web.errors import NotNowError
 
@@ -43,7 +43,7 @@ class Parent:
             self._problems = problems
             self._channel.send(ServerProblems(problems))
 
-    async def view(self) -> NodeView:
+    async def view(self) -> PageView:
         try:
             async with asyncio.timeout(VIEW_TIMEOUT_S), self._viewing:
                 if self._loop.time() - self._viewed_s >= VIEW_LIFETIME_S:

@@ -32,7 +32,7 @@ class DetectedObject(Struct, frozen=True):
     box: tuple[float, float, float, float]
 
 
-class Reading(NamedTuple):
+class PictureResult(NamedTuple):
     result: Any
     """As on the `result` topic."""
     input_size: Size
@@ -54,7 +54,7 @@ class PictureReader:
         *,
         max_wait_s: float,
         min_score: float | None = None,
-    ) -> Reading:
+    ) -> PictureResult:
         """`picture` is a file's bytes or RGB pixels. `min_score` replaces the config's."""
         try:
             answer = await self._worker.infer(model, {PICTURE: picture}, max_wait_s=max_wait_s)
@@ -72,7 +72,7 @@ class PictureReader:
         else:
             read = functools.partial(_read_watched, decoder, answer.outputs, size)
             result = await asyncio.get_running_loop().run_in_executor(self._task_thread, read)
-        return Reading(result, decoder.input_size, answer.run_s)
+        return PictureResult(result, decoder.input_size, answer.run_s)
 
     async def _decoder(
         self, model: str, revision: str | None, min_score: float | None

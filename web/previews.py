@@ -30,7 +30,7 @@ MAX_WAIT_S = 0.2
 FETCH_TIMEOUT_S = 3.0
 
 
-class Picture(Struct, frozen=True, kw_only=True):
+class PagePicture(Struct, frozen=True, kw_only=True):
     serial: str
     time: float
     name: str | None
@@ -43,7 +43,7 @@ class Picture(Struct, frozen=True, kw_only=True):
 
 @dataclass
 class _Feed:
-    latest: Picture | None = None
+    latest: PagePicture | None = None
     due_s: float = 0.0
     renewal: asyncio.Task[None] | None = None
 
@@ -53,7 +53,7 @@ class Previews:
         self._runtime_dir = runtime_dir
         self._feeds: dict[str, _Feed] = {}
 
-    async def latest(self, sources: Collection[str]) -> dict[str, Picture]:
+    async def latest(self, sources: Collection[str]) -> dict[str, PagePicture]:
         feeds = self._feeds = {name: self._feeds.get(name) or _Feed() for name in sources}
         started = []
         for name, feed in feeds.items():
@@ -82,11 +82,11 @@ async def _fetch(path: Path, known_serial: str) -> bytes:
             return await reader.read()
 
 
-def _prepare(message: bytes) -> tuple[Picture, float]:
+def _prepare(message: bytes) -> tuple[PagePicture, float]:
     """Also returns the CPU time that it took."""
     started_s = time.thread_time()
     frame = msgspec.msgpack.decode(message, type=PreviewFrame)
-    picture = Picture(
+    picture = PagePicture(
         serial=frame.serial,
         time=frame.time,
         name=frame.name,

@@ -26,7 +26,7 @@ MAX_QUOTED_CHARACTERS = 400
 _OWN_KEY = re.compile(rf"(?<![\w/])source\.({'|'.join(OWN_KEYS)})\b")
 
 
-class _Spell(NamedTuple):
+class _Occurrence(NamedTuple):
     problem: Problem
     shown_from_s: float
     linger_s: float
@@ -38,31 +38,33 @@ class SourceHealth:
         self.had_good_result = False
         self.has_begun = False
         """It has given a result, or has found that there is nothing to read."""
-        self._spells: dict[Trouble, _Spell] = {}
+        self._occurrences: dict[Trouble, _Occurrence] = {}
         self._errors = 0
         self._first_error = ""
 
     def problems(self, now_s: float) -> dict[Trouble, Problem]:
         return {
-            trouble: spell.problem
-            for trouble, spell in self._spells.items()
-            if spell.shown_from_s <= now_s < spell.ended_s + spell.linger_s
+            trouble: last.problem
+            for trouble, last in self._occurrences.items()
+            if last.shown_from_s <= now_s < last.ended_s + last.linger_s
         }
 
     def note(self, trouble: Trouble, problem: Problem | None, now_s: float) -> None:
         """Say how one kind of trouble stands now. None ends it."""
-        spell = self._spells.get(trouble)
+        last = self._occurrences.get(trouble)
         if problem is None:
-            if spell and now_s < spell.shown_from_s:
-                del self._spells[trouble]
-            elif spell and spell.ended_s == math.inf:
-                self._spells[trouble] = spell._replace(ended_s=now_s)
-        elif spell is None or now_s - spell.ended_s > FORGET_AFTER_S:
-            self._spells[trouble] = _Spell(problem, now_s + SHOW_AFTER_S.get(trouble, 0), LINGER_S)
-        elif now_s >= spell.ended_s + spell.linger_s:
-            self._spells[trouble] = _Spell(problem, now_s, LINGER_AGAIN_S)
+            if last and now_s < last.shown_from_s:
+                del self._occurrences[trouble]
+            elif last and last.ended_s == math.inf:
+                self._occurrences[trouble] = last._replace(ended_s=now_s)
+        elif last is None or now_s - last.ended_s > FORGET_AFTER_S:
+            self._occurrences[trouble] = _Occurrence(
+                problem, now_s + SHOW_AFTER_S.get(trouble, 0), LINGER_S
+            )
+        elif now_s >= last.ended_s + last.linger_s:
+            self._occurrences[trouble] = _Occurrence(problem, now_s, LINGER_AGAIN_S)
         else:
-            self._spells[trouble] = spell._replace(problem=problem, ended_s=math.inf)
+            self._occurrences[trouble] = last._replace(problem=problem, ended_s=math.inf)
 
     def note_result(self, error: str | None, now_s: float) -> None:
         self.has_begun = True

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from placerd.core.problem import Problem
 from placerd.daemon.config.config import Config
 from placerd.daemon.config.secrets import read_http_token
-from placerd.daemon.serving.history import History
+from placerd.daemon.serving.history import PageHistory
 from placerd.daemon.serving.messages import (
     FrigateSettings,
     HttpSettings,
-    NodeView,
+    PageView,
     ServerEvent,
     ServerOrder,
     WantView,
@@ -30,7 +30,7 @@ class ServerHandle:
         self.problems: tuple[Problem, ...] = ()
         self._title, self._library = title, library
         self._started, self._started_s = time.time(), time.monotonic()
-        self._history = History() if isinstance(settings, HttpSettings) else None
+        self._history = PageHistory() if isinstance(settings, HttpSettings) else None
         # Guards what follows, which the agent's loop and the child's thread share.
         self._lock = threading.Lock()
         self._latest: tuple[Status, float] | None = None
@@ -74,7 +74,7 @@ class ServerHandle:
         with self._lock:
             assert self._latest
             assert self._history
-            view = NodeView(
+            view = PageView(
                 ticket=event.ticket,
                 started=self._started,
                 now_s=time.monotonic() - self._started_s,

@@ -24,7 +24,7 @@ class ModelSample(Struct, frozen=True, kw_only=True):
     latency_ms: float | None
 
 
-class Sample(Struct, frozen=True, kw_only=True):
+class StatusSample(Struct, frozen=True, kw_only=True):
     at_s: float
     boards: dict[str, BoardSample]
     models: dict[str, ModelSample]
@@ -40,9 +40,9 @@ class PlanChange(Struct, frozen=True, kw_only=True):
     routes: tuple[Route, ...]
 
 
-class History:
+class PageHistory:
     def __init__(self) -> None:
-        self.samples: collections.deque[Sample] = collections.deque()
+        self.samples: collections.deque[StatusSample] = collections.deque()
         self.changes: collections.deque[PlanChange] = collections.deque(maxlen=MAX_CHANGES)
         self._routes: dict[str, set[str]] = {}
 
@@ -60,7 +60,7 @@ class History:
                 kept.popleft()
 
 
-def _sample(status: Status, at_s: float) -> Sample:
+def _sample(status: Status, at_s: float) -> StatusSample:
     boards = {status.node: _board_sample(status, None)}
     boards |= {peer.node: _board_sample(peer, peer.bandwidth_mbps) for peer in status.peers}
     models = {
@@ -71,7 +71,7 @@ def _sample(status: Status, at_s: float) -> Sample:
         name: source.frames.get("published", 0) + source.frames.get("lost", 0)
         for name, source in status.sources.items()
     }
-    return Sample(at_s=at_s, boards=boards, models=models, results=results)
+    return StatusSample(at_s=at_s, boards=boards, models=models, results=results)
 
 
 def _board_sample(board: BoardStatus, link_mbps: float | None) -> BoardSample:

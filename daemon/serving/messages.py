@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from placerd.core.problem import Problem
-from placerd.daemon.serving.history import PlanChange, Sample
+from placerd.daemon.serving.history import PlanChange, StatusSample
 from placerd.daemon.status.status import Status
 from placerd.support.addresses import Address
 
@@ -23,7 +23,7 @@ class FrigateSettings(Struct, frozen=True, kw_only=True):
     frame_socket: str
 
 
-class NodeView(Struct, frozen=True, kw_only=True):
+class PageView(Struct, frozen=True, kw_only=True):
     """All that the page shows, apart from pictures. Times are seconds since the daemon started."""
 
     ticket: int
@@ -33,7 +33,7 @@ class NodeView(Struct, frozen=True, kw_only=True):
     now_s: float
     status_s: float
     status: Status
-    samples: tuple[Sample, ...]
+    samples: tuple[StatusSample, ...]
     changes: tuple[PlanChange, ...]
 
 
@@ -42,7 +42,7 @@ class ServerOrder(Struct, frozen=True, kw_only=True):
 
     models: tuple[str, ...] = ()
     ready_models: tuple[str, ...] = ()
-    view: NodeView | None = None
+    view: PageView | None = None
 
 
 class WantView(Struct, frozen=True, tag=True):

@@ -1,7 +1,7 @@
 """What placerd asks of an engine, which is a library that computes ONNX models.
 
-An engine builds a `Session` from some blocks of a model. Names, types and layouts are ONNX's at
-both ends, so neighbours in a route need not know each other's engines.
+An engine builds an `EngineSession` from some blocks of a model. Names, types and layouts are ONNX's
+at both ends, so neighbours in a route need not know each other's engines.
 """
 
 import importlib.metadata
@@ -14,7 +14,7 @@ from placerd.pipeline.protocol.engine_setup import EngineName
 TITLES: dict[EngineName, str] = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
-class Session(Protocol):
+class EngineSession(Protocol):
     def run(self, inputs: Tensors, run: Run | None) -> list[Array]:
         """The outputs in the graph's order, as arrays that no later run will change.
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from onnx import ModelProto
 
 from placerd.core.plan import Span
-from placerd.pipeline.engines.interface import TITLES, Session
+from placerd.pipeline.engines.interface import TITLES, EngineSession
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
 from placerd.pipeline.engines.onnx_runtime import OnnxRuntimeSession
 from placerd.pipeline.engines.openvino import OpenVinoSession
@@ -69,7 +69,9 @@ class StageSession:
         except Exception as error:
             raise ModelError(f"{self._label} failed: {error}") from error
 
-    def _open(self, model: ModelProto, graph: ModelGraph, providers: Sequence[str]) -> Session:
+    def _open(
+        self, model: ModelProto, graph: ModelGraph, providers: Sequence[str]
+    ) -> EngineSession:
         if self.setup.engine == "openvino":
             return OpenVinoSession(model, graph.package, self.setup)
         # An arena never shrinks, so one large frame or a queue of results would swell it for good.

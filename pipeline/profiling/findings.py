@@ -17,7 +17,7 @@ class Check(msgspec.Struct, frozen=True):
     fault: str | None
 
 
-class _Stored(msgspec.Struct):
+class _StoredFindings(msgspec.Struct):
     version: int
     model_id: str
     race: Race | None
@@ -34,7 +34,7 @@ class Findings:
         self._path = path
         self._model_id = model_id
         try:
-            stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
+            stored = msgspec.json.decode(path.read_bytes(), type=_StoredFindings)
         except (OSError, ValueError, msgspec.DecodeError):
             return
         if (stored.version, stored.model_id) == (FORMAT_VERSION, model_id):
@@ -47,5 +47,5 @@ class Findings:
 
     def save(self) -> None:
         checks = [Check(*stage, fault) for stage, fault in self.faults.copy().items()]
-        stored = _Stored(FORMAT_VERSION, self._model_id, self.race, checks)
+        stored = _StoredFindings(FORMAT_VERSION, self._model_id, self.race, checks)
         cache.write(self._path, stored, what="the choice of engine")

@@ -44,7 +44,7 @@ class CheckTask(Struct, frozen=True, tag=True):
     setup: EngineSetup
 
 
-class Trial(Struct, frozen=True, kw_only=True):
+class EngineTrial(Struct, frozen=True, kw_only=True):
     task: RaceTask | CheckTask
     parent_pid: int
     model_id: str
@@ -54,7 +54,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     input_shapes: dict[str, tuple[int, ...]]
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
+class TrialOutcome(Struct, frozen=True, kw_only=True):
     race: Race | None = None
     fault: str | None = None
     """What a check found."""
@@ -119,9 +119,9 @@ def _require_memory(graph: ModelGraph, span: Span, *, runs: int) -> None:
 
 def _hold(
     graph: ModelGraph, task: RaceTask | CheckTask, should_stop: Callable[[], bool]
-) -> Outcome:
+) -> TrialOutcome:
     file = graph.package.file
-    trial = Trial(
+    trial = EngineTrial(
         task=task,
         parent_pid=os.getpid(),
         model_id=graph.model_id,
@@ -138,7 +138,7 @@ def _hold(
                 process = spawn(f"{__package__}.trial_main", theirs.fileno(), [file.fileno()])
             channel.send(trial)
             _wait(process, HUNG_AFTER_S + HUNG_AFTER_RUNS * run_s, should_stop)
-            outcome = channel.receive(Outcome)
+            outcome = channel.receive(TrialOutcome)
     except OSError as error:
         raise NoOutcomeError(f"its process did not start: {error.strerror}") from error
     except EOFError:

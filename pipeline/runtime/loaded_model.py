@@ -45,7 +45,7 @@ Step = Callable[[FrameTensors], FrameTensors]
 _NO_TRIAL = contextlib.nullcontext()
 
 
-class Tuning(Protocol):
+class SetupChooser(Protocol):
     """Says which setup each stage should be on. `worker.tuner.Tuner` explains the methods."""
 
     usual: EngineSetup
@@ -69,7 +69,7 @@ class LoadedModel:
         preprocessing: Preprocessing,
         context: WorkerContext,
         *,
-        tuner: Tuning,
+        tuner: SetupChooser,
         settings: RunSettings | None = None,
         usual_s: float = 0.0,
         on_change: Callable[[], None] = lambda: None,

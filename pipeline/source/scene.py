@@ -23,7 +23,7 @@ PICTURE_STEP_S = 0.2
 _NOT_FINDINGS = "the task's results are not lists of objects with a `label`"
 
 
-class Moment(NamedTuple):
+class SceneTime(NamedTuple):
     """When a frame was taken, in the scene's time."""
 
     time_s: float
@@ -60,7 +60,7 @@ class Scene:
             self._follow(description)
             self._tell()
 
-    def advance(self, position_s: float | None) -> Moment:
+    def advance(self, position_s: float | None) -> SceneTime:
         """Call for each frame, with its place in its video."""
         with self._lock:
             if not self._settings.is_live:
@@ -68,9 +68,9 @@ class Scene:
                 self._position_s = position_s or 0.0
                 self._ahead_s += max(0, self._frame_s + step_s - self._now_s())
             before_s, self._frame_s = self._frame_s, self._now_s()
-            return Moment(self._frame_s, self._frame_s - before_s > GONE_AFTER_S)
+            return SceneTime(self._frame_s, self._frame_s - before_s > GONE_AFTER_S)
 
-    def is_worth_a_look(self, picture: FramePicture, moment: Moment) -> bool:
+    def is_worth_a_look(self, picture: FramePicture, moment: SceneTime) -> bool:
         if not self._settings.motion or (grey := picture.grey(GREY_SIZE)) is None:
             return True
         now_s = moment.time_s
@@ -86,7 +86,7 @@ class Scene:
                 return True
             return False
 
-    def note_result(self, result: Any, moment: Moment, description: Description) -> None:
+    def note_result(self, result: Any, moment: SceneTime, description: Description) -> None:
         if not self._settings.count:
             return
         labels = labels_in(result, description)

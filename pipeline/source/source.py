@@ -54,7 +54,7 @@ from placerd.pipeline.source.frames import (
     paced,
 )
 from placerd.pipeline.source.preview import Preview
-from placerd.pipeline.source.scene import Moment, Scene
+from placerd.pipeline.source.scene import Scene, SceneTime
 from placerd.pipeline.source.video_resume import DamagedVideoError, resumed_video
 from placerd.pipeline.source.watch import Watch
 from placerd.support.backoff import delays_s
@@ -82,7 +82,7 @@ class _Pending(NamedTuple):
     blank: SourceResult
     content: Content
     mark: bytes
-    moment: Moment
+    moment: SceneTime
     fit: _Fit
     original: FramePicture | None
     """If `content` was shrunk from it, for `fit`."""

@@ -26,7 +26,7 @@ from placerd.pipeline.protocol.messages import (
 )
 from placerd.pipeline.runtime.context import reason_for
 from placerd.pipeline.runtime.tally import Tally
-from placerd.pipeline.worker.backlog_alarm import BacklogAlarm
+from placerd.pipeline.worker.backlog_notifier import BacklogNotifier
 from placerd.pipeline.worker.revisions import decoding_fault, read_revision
 from placerd.pipeline.worker.tenant import HeadParts, Tenant
 
@@ -53,8 +53,8 @@ class NamedModel:
         self._parts = parts
         self._on_change = on_change
         self._on_described = on_described
-        self._alarm = BacklogAlarm(self._backlog, parts.context.report_soon)
-        self._tally = Tally(on_blocked=self._alarm.on_blocked)
+        self._notifier = BacklogNotifier(self._backlog, parts.context.report_soon)
+        self._tally = Tally(on_blocked=self._notifier.on_blocked)
         self._orders: ModelOrders | None = None
         self._tried: ModelSettings | None = None
         self._refusal: str | None = None
@@ -115,7 +115,7 @@ class NamedModel:
         waiting = self._waiting_frames
         under_way = sum(tenant.dispatcher.frames_under_way for tenant in self.tenants)
         return replace(
-            self._tally.take(self._alarm.count()),
+            self._tally.take(self._notifier.count()),
             is_held=self._is_held and not under_way,
             status=self.tenant.status if self.tenant else None,
             delay=self._reason_for_delay() if waiting else None,

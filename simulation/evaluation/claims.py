@@ -26,7 +26,7 @@ _FIGURES: dict[Figure, Callable[[ScoredRun], float]] = {
 }
 
 
-class Claim(Struct, frozen=True):
+class DqnClaim(Struct, frozen=True):
     objective: Objective
     rival: str
     bar: float
@@ -48,28 +48,28 @@ class Claim(Struct, frozen=True):
 
 
 STEADY_CLAIMS = (
-    *(Claim(objective, "planner", 0.99) for objective in OBJECTIVES),
-    *(Claim(objective, "foresight", 0.97) for objective in OBJECTIVES),
-    *(Claim(objective, "random", 1.0, clearly=True) for objective in OBJECTIVES),
-    Claim("throughput", "local", 1.5),
-    Claim("throughput", "fixed", 1.05),
-    Claim("throughput", "deal", 1.0),
-    Claim("energy", "local", 1.0, no_more_misses=True),
-    Claim("energy", "fixed", 1.0, no_more_misses=True),
+    *(DqnClaim(objective, "planner", 0.99) for objective in OBJECTIVES),
+    *(DqnClaim(objective, "foresight", 0.97) for objective in OBJECTIVES),
+    *(DqnClaim(objective, "random", 1.0, clearly=True) for objective in OBJECTIVES),
+    DqnClaim("throughput", "local", 1.5),
+    DqnClaim("throughput", "fixed", 1.05),
+    DqnClaim("throughput", "deal", 1.0),
+    DqnClaim("energy", "local", 1.0, no_more_misses=True),
+    DqnClaim("energy", "fixed", 1.0, no_more_misses=True),
 )
 
 LOAD_CLAIMS = (
-    *(Claim(objective, "deal", 0.99, "delivered") for objective in OBJECTIVES),
-    Claim("latency", "deal", 1.0, "latency_p95"),
-    Claim("energy", "deal", 0.99, "watts"),
-    *(Claim(objective, "static", 0.99) for objective in ("latency", "energy")),
-    *(Claim(objective, "untrained", 1.0) for objective in ("latency", "energy")),
+    *(DqnClaim(objective, "deal", 0.99, "delivered") for objective in OBJECTIVES),
+    DqnClaim("latency", "deal", 1.0, "latency_p95"),
+    DqnClaim("energy", "deal", 0.99, "watts"),
+    *(DqnClaim(objective, "static", 0.99) for objective in ("latency", "energy")),
+    *(DqnClaim(objective, "untrained", 1.0) for objective in ("latency", "energy")),
 )
 # Under a load, learning must gain this much for latency or for energy.
 LEARNED_LEAD = 1.03
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class CheckedClaim(Struct, frozen=True, kw_only=True):
     objective: Objective
     rival: str
     needs: str
@@ -86,12 +86,14 @@ class Finding(Struct, frozen=True, kw_only=True):
     """What `ratio` compares."""
 
 
-def claims_for(*, under_load: bool) -> list[Claim]:
+def claims_for(*, under_load: bool) -> list[DqnClaim]:
     claims = LOAD_CLAIMS if under_load else STEADY_CLAIMS
     return sorted(claims, key=lambda claim: OBJECTIVES.index(claim.objective))
 
 
-def check_claims(trials: Sequence[ScoredRun], *, under_load: bool = False) -> Iterator[Finding]:
+def check_claims(
+    trials: Sequence[ScoredRun], *, under_load: bool = False
+) -> Iterator[CheckedClaim]:
     """Those for which both `dqn` and the rival ran."""
     found = (_check(claim, trials) for claim in claims_for(under_load=under_load))
     findings = [finding for finding in found if finding]
@@ -103,7 +105,7 @@ def check_claims(trials: Sequence[ScoredRun], *, under_load: bool = False) -> It
         yield replace(best, needs=needs, holds=holds if holds or len(leads) > 1 else None)
 
 
-def _check(claim: Claim, trials: Sequence[ScoredRun]) -> Finding | None:
+def _check(claim: DqnClaim, trials: Sequence[ScoredRun]) -> CheckedClaim | None:
     ours = trials_of(trials, "dqn", claim.objective)
     theirs = trials_of(trials, claim.rival, claim.objective)
     if not ours or not theirs:
@@ -115,7 +117,7 @@ def _check(claim: Claim, trials: Sequence[ScoredRun]) -> Finding | None:
         misses_more = claim.no_more_misses and (met[0] or 0.0) < (met[1] or 0.0)
         clears = reached <= claim.bar if claim.less_is_better else reached >= claim.bar
         holds = clears and not misses_more
-    return Finding(
+    return CheckedClaim(
         objective=claim.objective,
         rival=claim.rival,
         needs=claim.text,

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from placerd.core.observation import Objective
-from placerd.simulation.evaluation.claims import Figure, Finding, check_claims
+from placerd.simulation.evaluation.claims import CheckedClaim, Figure, check_claims
 from placerd.simulation.evaluation.evaluation import EvaluationSettings
 from placerd.simulation.evaluation.scores import PolicyResult, ScoredRun, results_of
 
@@ -42,7 +42,7 @@ class EvaluationReport(Struct, frozen=True, kw_only=True):
     source: Source
     settings: EvaluationSettings
     results: list[PolicyResult]
-    claims: list[Finding]
+    claims: list[CheckedClaim]
     summary: str | None = None
     """Of a live run, in plain words."""
 
@@ -124,7 +124,7 @@ def _result_row(result: PolicyResult) -> tuple[str, ...]:
     )
 
 
-def _claims_table(claims: Sequence[Finding]) -> Table:
+def _claims_table(claims: Sequence[CheckedClaim]) -> Table:
     header = ("objective", "rival", "measure", "dqn ÷ rival", "needs", "holds", "watts ÷ rival")
     rows: list[tuple[str, ...]] = [
         (
@@ -141,7 +141,7 @@ def _claims_table(claims: Sequence[Finding]) -> Table:
     return Table("does the DQN earn its place? (simulated)", header, rows)
 
 
-def _scenarios_table(claims: Sequence[Finding]) -> Table:
+def _scenarios_table(claims: Sequence[CheckedClaim]) -> Table:
     header = ("objective", "measure", "rival", *claims[0].scenario_ratios)
     rows = [
         (
@@ -155,7 +155,7 @@ def _scenarios_table(claims: Sequence[Finding]) -> Table:
     return Table("dqn ÷ rival in each scenario (simulated)", header, list(dict.fromkeys(rows)))
 
 
-def measure_name(claim: Finding) -> str:
+def measure_name(claim: CheckedClaim) -> str:
     return FIGURE_NAMES.get(claim.figure, MERIT_NAMES[claim.objective])
 
 

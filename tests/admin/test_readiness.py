@@ -2,7 +2,7 @@
 
 import pytest
 
-from placerd.admin.readiness import MAX_WAIT_S, STEADY_S, NotReadyError, wait_until_ready
+from placerd.admin.readiness import MAX_WAIT_S, STEADY_S, ServiceNotReadyError, wait_until_ready
 
 PLAN = {"routes": [{"stages": []}]}
 DYING = {"code": "worker_dying", "message": "The worker keeps dying."}
@@ -50,5 +50,5 @@ def test_one_death_of_the_worker_starts_the_watch_again():
     ],
 )
 def test_a_node_that_cannot_work_is_not_ready(fields_at, cause):
-    with pytest.raises(NotReadyError, match=cause):
+    with pytest.raises(ServiceNotReadyError, match=cause):
         seconds_until_ready(fields_at)

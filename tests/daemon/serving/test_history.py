@@ -1,12 +1,12 @@
 from placerd.core.plan import Route
-from placerd.daemon.serving.history import History
+from placerd.daemon.serving.history import PageHistory
 from tests.support.statuses import head_status, plan_status
 
 HOME = Route.whole("porch", 14)
 
 
 def test_ten_minutes_are_kept_with_each_move_to_other_routes():
-    history = History()
+    history = PageHistory()
     cut, home = head_status(), head_status(plan=plan_status(HOME))
     other_codec = head_status(plan=plan_status(Route.cut("porch", "shed", 6, 14, "raw")))
     for second in range(1000):

@@ -10,7 +10,7 @@ CONFIRM_AFTER_S = 0.02
 QUIET_S = 1.0
 
 
-class BacklogAlarm:
+class BacklogNotifier:
     def __init__(self, backlog: Callable[[], int], report_soon: Callable[[], None]) -> None:
         self._backlog = backlog
         self._report_soon = report_soon
