@@ -36,6 +36,12 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 @each_page
+def test_modules_that_are_named_exist(page):
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", prose(page))
+    assert [name for name in named if not (REPOSITORY / name).exists()] == []
+
+
+@each_page
 def test_make_targets_exist_and_are_in_the_help(page):
     listed = re.findall(r"^([\w-]+):.*## ", (REPOSITORY / "Makefile").read_text(), re.MULTILINE)
     named = re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.MULTILINE)
