@@ -4,18 +4,12 @@ from pathlib import Path
 
 import click
 
-from placerd.cli.parts.options import needs_extra, parse_shape
+from placerd.cli.parts.options import needs_extra, onnx_output_option, parse_shape
 
 
 @click.command()
 @click.argument("spec")
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    required=True,
-    help="The ONNX file to write.",
-)
+@onnx_output_option
 @click.option(
     "--input-shape",
     type=parse_shape,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from placerd.cli.parts.options import config_option, json_option, print_json
+from placerd.cli.parts.options import config_option, json_option, onnx_output_option, print_json
 from placerd.core.errors import PlacerdError
 
 if TYPE_CHECKING:
@@ -24,13 +24,7 @@ ENOUGH_CHECK_PICTURES = 60
     metavar="DIR",
     help="Pictures like those that the model will see; 200 are enough.",
 )
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    required=True,
-    help="The ONNX file to write.",
-)
+@onnx_output_option
 @click.option(
     "--min-agreement",
     type=click.FloatRange(0, 1),

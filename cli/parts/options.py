@@ -22,6 +22,14 @@ config_option = click.option(
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
+onnx_output_option = click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="The ONNX file to write.",
+)
+
 
 def print_json(document: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(document, enc_hook=str)))

@@ -8,7 +8,7 @@ from placerd.core.observation import Traffic
 # In seconds during which frames come, so that a peak is still known after an idle night.
 PEAK_MEMORY_S = 180.0
 # The count of a shorter window says too little about the rate.
-SHORTEST_WINDOW_S = 0.4
+MIN_WINDOW_S = 0.4
 # A burst is a spell in which the load is above this share of its peak.
 BURST_ABOVE_RATIO = 0.4
 USUAL_MEMORY_S = 45.0
@@ -57,7 +57,7 @@ class LoadShape:
             mean.add(fps, window_s)
         if frames:
             # One of the frames may be in this window only by rounding.
-            sure_fps = (frames - 1) / max(window_s, SHORTEST_WINDOW_S)
+            sure_fps = (frames - 1) / max(window_s, MIN_WINDOW_S)
             faded_fps = self.peak_fps * math.exp(-window_s / PEAK_MEMORY_S)
             self.peak_fps = max(faded_fps, sure_fps, self.recent.value)
         self._time_spell(window_s)

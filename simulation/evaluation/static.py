@@ -17,7 +17,7 @@ from placerd.simulation.simulator.episode import Step, run_episode, summarise
 from placerd.simulation.world import Scenario
 
 # A plan could cut its latency by dropping frames, so it must deliver this much of what `deal` does.
-LEAST_DELIVERY_OVER_DEAL = 0.99
+MIN_DELIVERY_OVER_DEAL = 0.99
 # The planner is asked for plans at these shares of the load's peak.
 PEAK_RATIOS = (1.0, 0.7, 0.35)
 FINALISTS = 2
@@ -42,7 +42,7 @@ def best_static_run(
         return runs[repr(plan)]
 
     plans = _starting_plans(cluster, planner)
-    enough_fps = LEAST_DELIVERY_OVER_DEAL * summarise(run(plans[0])).fps
+    enough_fps = MIN_DELIVERY_OVER_DEAL * summarise(run(plans[0])).fps
 
     def worth(plan: Plan) -> tuple[float, float]:
         summary = summarise(run(plan))

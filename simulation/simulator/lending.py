@@ -26,7 +26,7 @@ from placerd.core.search.sharing import (
 from placerd.simulation.simulator.backlog import Backlog
 from placerd.simulation.simulator.counting import FrameCounter
 from placerd.simulation.simulator.flow import Costing, RouteFlow, solve
-from placerd.simulation.simulator.node import SMALLEST_SHARE, SimulatedNode
+from placerd.simulation.simulator.node import MIN_SHARE, SimulatedNode
 from placerd.simulation.simulator.outcome import Outcome, Stretch, outcome_of
 from placerd.simulation.simulator.physics import SimulatedBoard
 from placerd.simulation.world import Scenario
@@ -133,11 +133,11 @@ class _Head:
         usable = {
             name
             for name, node in self.nodes.items()
-            if room[name] > SMALLEST_SHARE and not node.board.state.verdict.shedding
+            if room[name] > MIN_SHARE and not node.board.state.verdict.shedding
         }
         routes = [r for r in self.plan.routes if all(s.node in usable for s in r.stages)]
         paces = {
-            name: replace(node.pace(now_s, SLICE_S), share=max(room[name], SMALLEST_SHARE))
+            name: replace(node.pace(now_s, SLICE_S), share=max(room[name], MIN_SHARE))
             for name, node in self.nodes.items()
         }
 

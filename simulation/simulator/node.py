@@ -8,7 +8,7 @@ from placerd.core.observation import NodeView
 from placerd.core.plan import Span
 from placerd.simulation.boards import PI5, BoardKind
 from placerd.simulation.simulator.flow import RouteFlow
-from placerd.simulation.simulator.ondemand import SHORTEST_NOTICED_S
+from placerd.simulation.simulator.ondemand import MIN_NOTICED_S
 from placerd.simulation.simulator.pace import Pace
 from placerd.simulation.simulator.physics import SimulatedBoard, settle
 from placerd.simulation.world import NodeSetup, Scenario
@@ -27,7 +27,7 @@ BUILD_LOAD_RATIO = 0.3
 SPARE_SESSION_BYTES = 512 << 20
 # Assumed: how much of the time that they are granted other models use.
 OTHER_MODELS_USE_RATIO = 0.8
-SMALLEST_SHARE = 1e-3
+MIN_SHARE = 1e-3
 
 # A link's rate is averaged over the frames it carries; an idle one is only probed now and then.
 ESTIMATE_LAG_S = 1.0
@@ -103,7 +103,7 @@ class SimulatedNode:
         kind, board = self.setup.kind, self.board
         free_ratio = (1 - self.other_load_ratio(now_s)) * self._luck
         work_s = min(self._frame_s, duration_s)
-        if work_s > SHORTEST_NOTICED_S:
+        if work_s > MIN_NOTICED_S:
             # The first frame raises the clock for those that follow.
             work_s = max(work_s, self._busy_ratio * duration_s)
         lone_ratio = board.speed_ratio(self._exponent, work_s)
@@ -113,7 +113,7 @@ class SimulatedNode:
             slots=kind.slots,
             full_gain=self._slot_gain * board.speed_ratio(self._exponent, duration_s) / lone_ratio,
             duty_ratio=board.state.verdict.duty_ratio,
-            share=max(self.setup.share.at(now_s), SMALLEST_SHARE),
+            share=max(self.setup.share.at(now_s), MIN_SHARE),
         )
 
     def run(

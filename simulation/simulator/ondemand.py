@@ -12,7 +12,7 @@ UP_THRESHOLD_RATIO = 0.5
 SAMPLING_DOWN_FACTOR = 50
 # Work that starts in the first half of a sample is seen at its end, and later work a sample on.
 MEAN_RAMP_S = SAMPLE_S
-SHORTEST_NOTICED_S = UP_THRESHOLD_RATIO * SAMPLE_S
+MIN_NOTICED_S = UP_THRESHOLD_RATIO * SAMPLE_S
 _ROUNDING_S = 1e-9
 
 
@@ -37,7 +37,7 @@ class Ondemand:
         The work comes in pieces of `unbroken_s`. A long one fills a sample, however low the mean.
         """
         raised_s, to_run_s = 0.0, elapsed_s
-        has_long_piece = min(unbroken_s, load_ratio * elapsed_s) > SHORTEST_NOTICED_S
+        has_long_piece = min(unbroken_s, load_ratio * elapsed_s) > MIN_NOTICED_S
         while to_run_s > _ROUNDING_S:
             step_s = min(to_run_s, self._left_s)
             to_run_s -= step_s
