@@ -16,6 +16,9 @@ from placerd.core.search.search import STANDBY_SHARE
 # A raised clock stays up for about this long under ondemand.
 SHORT_FADE_S = 5.0
 LONG_FADE_S = 30.0
+# Of the peak. Rounding to whole frames alone can put a steady load this far below it.
+FULL_WEIGHT_FROM_RATIO = 0.8
+LEAST_WEIGHT = 0.15
 
 
 class Readiness(NamedTuple):
@@ -131,6 +134,15 @@ def load_context(observation: Observation, planner: Planner) -> LoadContext:
         head_share=head.share,
         head_others_clock=_others_clock(head),
     )
+
+
+def score_weight(observation: Observation, planner: Planner) -> float:
+    """How much this period's scores count. In a lull, their latency is that of few frames."""
+    demand = planner.demand
+    if observation.goal.objective != "latency" or not demand.peak_fps:
+        return 1.0
+    of_peak = 0.0 if demand.paused else demand.mean_fps / demand.peak_fps
+    return min(max(of_peak / FULL_WEIGHT_FROM_RATIO, LEAST_WEIGHT), 1.0)
 
 
 def _ceilings(plan: Plan, observation: Observation) -> dict[str, float]:

@@ -11,16 +11,17 @@ from placerd.core.observation import Observation
 from placerd.core.plan import Plan
 from placerd.core.planner import Planner
 from placerd.core.problem import Problem
-from placerd.core.search.scoring import ENERGY_SWITCH_SCALE
 
 # The Q-values are about this uncertain. Without a margin, the agent would flap between near ties.
 DEPARTURE_MARGIN = 0.02
+# Most of a board's draw is there whatever the plan, so gains in energy are smaller.
+ENERGY_MARGIN = 0.005
 
 
 def best_action(network: QNetwork, situation: Situation) -> int:
     """The highest Q-value. A new plan other than the cost model's favourite must win clearly."""
     for_energy = situation.observation.goal.objective == "energy"
-    margin = DEPARTURE_MARGIN * (ENERGY_SWITCH_SCALE if for_energy else 1.0)
+    margin = ENERGY_MARGIN if for_energy else DEPARTURE_MARGIN
     margins = np.full(len(situation.candidates), margin)
     margins[0] = 0
     if situation.in_force is not None:

@@ -12,7 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from placerd.agents.actions import actions, firmware_throttles
-from placerd.agents.burst_features import LoadContext, Readiness, load_context, readiness_of
+from placerd.agents.burst_features import (
+    LoadContext,
+    Readiness,
+    load_context,
+    readiness_of,
+    score_weight,
+)
 from placerd.agents.history import History, RewardMeter, log_ratio
 from placerd.agents.network import Floats
 from placerd.core.board import BoardState
@@ -136,6 +142,7 @@ class FeatureReader:
         rows = np.array(
             [(*describe(c), *r, *load) for c, r in zip(candidates, ready, strict=True)], np.float32
         )
+        rows[:, 0] *= score_weight(observation, planner)
         incumbent = observation.pending or observation.plan
         in_force = plans.index(incumbent) if incumbent in plans else None
         bonus = planner.settled_bonus / reward_unit(baseline)

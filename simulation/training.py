@@ -19,7 +19,7 @@ from placerd.simulation.simulator.rehearsal import Rehearsals
 # So long that rounding to whole frames is lost in it.
 LONG_WINDOW_S = 1e6
 # For throughput the cost model's choice is seldom wrong, so there is less to learn.
-OBJECTIVE_SHARES: dict[Objective, float] = {"throughput": 0.16, "latency": 0.42, "energy": 0.42}
+OBJECTIVE_SHARES: dict[Objective, float] = {"throughput": 0.12, "latency": 0.53, "energy": 0.35}
 
 
 def train(

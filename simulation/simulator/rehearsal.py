@@ -27,9 +27,11 @@ from placerd.core.tuning import DEFAULT_TUNING
 from placerd.simulation.simulator.cluster import Outcome, SimulatedCluster
 
 # To lose 1% of a run's frames is as bad as this many percent more watts, latency or idle capacity.
-LOST_FRAME_WEIGHTS = {"energy": 4.0, "latency": 10.0, "throughput": 10.0}
+LOST_FRAME_WEIGHTS = {"energy": 4.0, "latency": 4.0, "throughput": 10.0}
 # A frame that still waits when the period ends counts as this part of a lost one.
 WAITING_FRAME_RATIO = 0.3
+# A switch is paid for once, and what it gains in this period it mostly gains in the next few too.
+SWITCH_COST_RATIO = 0.25
 # The mean of a load that is nearly always idle would make its every burst an outlier.
 LEAST_MEAN_OVER_PEAK = 0.2
 
@@ -85,7 +87,8 @@ class Rehearsals:
             cost = outcome.power_w / idle_power_w(observation)
         else:
             cost = weight * self._latency_above_usual(outcome)
-        return -cost - lost - weight * late - self._heat(outcome) - candidate.switch_cost
+        switch_cost = SWITCH_COST_RATIO * candidate.switch_cost
+        return -cost - lost - weight * late - self._heat(outcome) - switch_cost
 
     def _lost_fps(self, outcome: Outcome, backlog_frames: float) -> float:
         if self._goal.target_fps and outcome.wanted_fps > (1 - 1e-9) * self._goal.target_fps:
