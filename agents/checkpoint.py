@@ -60,9 +60,15 @@ def encode(checkpoint: Checkpoint) -> bytes:
     normaliser = checkpoint.network.normaliser
     statistics = {"normaliser.mean": normaliser.mean, "normaliser.variance": normaliser.variance}
     arrays = checkpoint.network.weights | checkpoint.optimiser | statistics
+    # Weights that have learned nothing since release 0.1.0 stay readable after a rollback to it.
+    first = _without_later_features(arrays, FEATURE_COUNTS[1])
+    unchanged = _crc32(_with_later_features(first, FEATURE_COUNT - FEATURE_COUNTS[1])) == _crc32(
+        arrays
+    )
+    arrays, features_version = (first, 1) if unchanged else (arrays, FEATURES_VERSION)
     header = _CheckpointHeader(
         format_version=FORMAT_VERSION,
-        features_version=FEATURES_VERSION,
+        features_version=features_version,
         updates=checkpoint.updates,
         steps=checkpoint.steps,
         normaliser_count=normaliser.count,
@@ -162,6 +168,14 @@ def _with_later_features(arrays: Weights, count: int) -> Weights:
         arrays["normaliser.variance"], (0, count), constant_values=1
     )
     return arrays | padded
+
+
+def _without_later_features(arrays: Weights, kept: int) -> Weights:
+    return arrays | {
+        name: np.ascontiguousarray(array[..., :kept])
+        for name, array in arrays.items()
+        if name.endswith("first.weight") or name.startswith("normaliser.")
+    }
 
 
 def _crc32(arrays: Weights) -> int:

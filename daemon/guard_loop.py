@@ -1,9 +1,11 @@
 """The loop that looks after the board. It is the only writer of clocks, and waits for nobody."""
 
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from placerd.controllers.board import Board
+from placerd.controllers.clocks.clock import DWELL_S
 from placerd.core.board import NO_CAPS, BoardState, Caps, ClockRequest
 from placerd.daemon.mqtt.protocol import LEASE_S
 from placerd.support.periodic import Periodic
@@ -36,7 +38,7 @@ class GuardLoop:
         self._caps = caps
         self._on_duty_change = on_duty_change
         self._posted = _Posted(None, limit_c, now_s)
-        self._counted_s = now_s
+        self._counted_s = self._changed_s = now_s
         self.state = self._govern(now_s)
 
     def post(self, request: ClockRequest | None, limit_c: float, now_s: float) -> None:
@@ -44,6 +46,12 @@ class GuardLoop:
         before, self._posted = self._posted, _Posted(request, limit_c, now_s + LEASE_S)
         if (request, limit_c, self._caps()) != (before.request, before.limit_c, self.state.caps):
             self.sleeper.wake()
+            if now_s - self._changed_s < 2 * DWELL_S:
+                # It may be too soon for another write, and a burst cannot wait for the next tick.
+                again = threading.Timer(DWELL_S, self.sleeper.wake)
+                again.daemon = True
+                again.start()
+            self._changed_s = now_s
 
     def _tick(self, now_s: float) -> None:
         state = self._govern(now_s)

@@ -27,7 +27,7 @@ from placerd.core.tuning import DEFAULT_TUNING
 from placerd.simulation.simulator.cluster import Outcome, SimulatedCluster
 
 # To lose 1% of a run's frames is as bad as this many percent more watts, latency or idle capacity.
-LOST_FRAME_WEIGHTS = {"energy": 4.0, "latency": 4.0, "throughput": 10.0}
+LOST_FRAME_WEIGHTS = {"energy": 4.0, "latency": 10.0, "throughput": 10.0}
 # A frame that still waits when the period ends counts as this part of a lost one.
 WAITING_FRAME_RATIO = 0.3
 # A switch is paid for once, and what it gains in this period it mostly gains in the next few too.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from placerd.agents.checkpoint import read_checkpoint
+from placerd.agents.checkpoint import encode, read_checkpoint
 from placerd.agents.features import FEATURE_COUNT
 from placerd.agents.training.progress import EpisodeRecord
 from placerd.controllers.clocks.limits import SavedLimits
@@ -99,6 +99,10 @@ def test_a_checkpoint_keeps_what_training_needs_to_resume():
         kept, added = np.split(checkpoint.optimiser[name], [moment.shape[-1]], axis=-1)
         np.testing.assert_equal(kept, moment)
         assert not added.any()
+
+
+def test_a_checkpoint_that_has_learned_nothing_new_is_written_as_it_was():
+    assert encode(read_checkpoint(TRAINED)) == TRAINED.read_bytes()
 
 
 def test_a_training_log_is_read():
