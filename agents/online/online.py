@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -72,7 +73,8 @@ class OnlinePolicy:
         if self._challenger is None:
             return self._explorer.vary(best_action(self.champion.network, situation), situation)
         playing = self._challenger if self._trial.challengers_turn else self.champion
-        return best_action(playing.network, situation)
+        # If both kept a settled plan, the trial could not tell them apart.
+        return best_action(playing.network, replace(situation, settled_bonus=0.0))
 
     def _take_in(self, situation: Situation) -> None:
         latest = transition(self._choice, situation) if self._choice else None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from placerd.agents.checkpoint import Checkpoint, CheckpointError, write_checkpoint
 from placerd.agents.classic import PlannerPolicy, RandomPolicy
-from placerd.agents.dqn import DqnPolicy
+from placerd.agents.dqn import DqnPolicy, UntrainedPolicy
 from placerd.agents.network import MAX_CORRECTION
 from placerd.core.observation import Goal
 from placerd.core.planner import Planner
@@ -100,3 +100,15 @@ def test_once_settled_the_plan_changes_at_most_once_a_minute(objective, fps):
     scenario = pis(goal=Goal(objective=objective), offered_fps=Trace((0.0, 3.0), (8.0, fps)))
     steps = run(DqnPolicy(), scenario, 85)[25:]
     assert sum(step.plan != after.plan for step, after in itertools.pairwise(steps)) <= 1
+
+
+def test_the_shipped_weights_stand_ready_for_bursts_and_untrained_ones_do_not():
+    scenario = pis(
+        goal=Goal(objective="latency"), offered_fps=Trace((0.0, 4.5, 6.5), (1.0, 17.0, 1.0), 8.0)
+    )
+    trained, untrained = (
+        summarise(run(policy, replace(scenario, latency_from_arrival=True), 48))
+        for policy in (DqnPolicy(), UntrainedPolicy())
+    )
+    assert trained.latency_ms < 0.95 * untrained.latency_ms
+    assert trained.delivered_ratio > 0.99
