@@ -145,7 +145,7 @@ fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 .PHONY: bench-race bench-swaps bench-turns bench-video bench-cameras
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
 .PHONY: bench-decoding bench-quantize
-.PHONY: bench-evaluate bench-learning bench-headroom bench-tables bench-fit
+.PHONY: bench-bursts bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
 bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals, and the codecs
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.codec_quality --frames 50)
@@ -202,6 +202,9 @@ bench-decision: $(DEV) ## The CPU time of a decision
 
 bench-evaluate: $(DEV) ## Every policy, in simulation
 	$(BIN)/placerd evaluate --seeds 5 --output build/evaluation $(ARGS)
+
+bench-bursts: system-packages $(DEV) ## A bursty camera on two emulated boards, and whether plans settle
+	$(BIN)/python -m benchmarks.bursts $(ARGS)
 
 bench-learning: $(DEV) ## Learning on the device, in simulation
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.learning $(ARGS)

@@ -29,7 +29,7 @@ from tests.support.waiting import wait_for
 
 FRAME = {"input": np.random.default_rng(0).random((1, 3, 224, 224), np.float32)}
 # Over what the head does alone.
-QUIET_RATIO, STEADY_RATIO = 0.15, 0.5
+QUIET_RATIO, STEADY_RATIO = 0.15, 0.25
 QUIET_S, BURST_S = 5.0, 3.0
 SETTLING_S = 25.0
 POLL_S = 0.2
