@@ -1,7 +1,7 @@
-"""The head's camera: a few photographs, shown in turn, so that the page has something to see.
+"""The head's camera: two photographs, shown in turn, so that the page has something to see.
 
 They come from scikit-image's sample data. The cat is by Stéfan van der Walt and the coffee by
-Rachel Michetti, both CC0. The rocket is by SpaceX, in the public domain.
+Rachel Michetti, both CC0.
 """
 
 import contextlib

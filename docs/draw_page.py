@@ -9,6 +9,9 @@ from playwright.sync_api import sync_playwright
 
 PLACERD = (sys.executable, "-P", "-m", "placerd.cli")
 ANNOUNCEMENT = "The live page: "
+# A page that is hidden asks for nothing new.
+HOLD_AT_THE_COFFEE = """() => document.querySelector("#sources").innerText.includes("coffee.jpg")
+    && Boolean(Object.defineProperty(document, "hidden", { value: true }))"""
 
 
 def line_with(words, lines):
@@ -31,7 +34,7 @@ def main():
             Path(__file__).parents[1] / "demo/photographs/cat.jpg"
         )
         page.locator("#try .chips").wait_for()
-        page.get_by_text("coffee.jpg").wait_for()
+        page.wait_for_function(HOLD_AT_THE_COFFEE)
         page.screenshot(path=Path(__file__).with_name("page.png"), full_page=True)
         print(demo.stdout.read())
 

@@ -23,7 +23,7 @@ def describe_routes(routes: Sequence[Route]) -> str:
     if len(routes) == 1:
         return _way(routes[0])
     by_share = sorted(routes, key=lambda route: -route.share)
-    return "; ".join(f"{route.share:.0%} {_way(route)}" for route in by_share)
+    return "; ".join(f"{max(route.share, 0.01):.0%} {_way(route)}" for route in by_share)
 
 
 def explain(model: ModelState, status: Status) -> list[str]:

@@ -46,7 +46,8 @@ function path({ stages, share }, showsShare, status) {
     const sender = stages[index - 1]?.node ?? status.node;
     return [sender !== each.node && hop(sender, each, status), stage(each)];
   });
-  return html("div.path", showsShare && html("span.share", `${Math.round(100 * share)}%`), parts);
+  const portion = `${Math.max(1, Math.round(100 * share))}%`;
+  return html("div.path", showsShare && html("span.share", portion), parts);
 }
 
 function stage({ node, start, end }) {
