@@ -26,6 +26,7 @@ from placerd.daemon.guard_loop import GuardLoop
 from placerd.daemon.mqtt.broker import Broker
 from placerd.daemon.mqtt.home_assistant import Discovery
 from placerd.daemon.mqtt.protocol import HEARTBEAT_S, Stamper, Topics
+from placerd.daemon.mqtt.stale_topics import clear_stale_topics
 from placerd.daemon.node import Node
 from placerd.daemon.own_models import OwnModels
 from placerd.daemon.planning.head import MIN_PERIOD_S
@@ -127,6 +128,7 @@ class _Service:
         self._run(self._guard.sleeper)
         if self._broker:
             self._take_commands(self._broker)
+            clear_stale_topics(self._broker, lambda: self._settings.config)
             stack.enter_context(self._broker)
         if self._node.worker:
             self._run(self._node.worker.child)

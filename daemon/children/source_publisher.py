@@ -98,6 +98,10 @@ class SourcePublisher:
     def show(self, scene: SourceScene, *, is_up: bool) -> None:
         if self._queue:
             payloads = self._topics.payloads(is_up=is_up, motion=scene.motion, counts=scene.counts)
+            if is_up and scene.count_fault:
+                # An earlier run, with another model, may have left a count for a missing label.
+                cleared = dict.fromkeys(map(self._topics.count, self._settings.count), b"")
+                payloads = cleared | payloads
             self._queue.retain(payloads)
 
     def check(self) -> dict[Trouble, Problem | None]:

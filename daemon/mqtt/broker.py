@@ -116,6 +116,10 @@ class Broker:
             if self._client.is_connected():
                 self._retain(topic, payload)
 
+    def clear(self, topic: str) -> None:
+        """Remove what is retained on a topic now, and leave it alone afterwards."""
+        self._retain(topic, b"")
+
     def subscribe(self, topic: str, handler: Callable[[MqttMessage], None]) -> None:
         """Call before connecting."""
 

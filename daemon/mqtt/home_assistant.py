@@ -8,7 +8,7 @@ from importlib.metadata import version
 import msgspec
 
 from placerd.core.names import DEFAULT_NAME
-from placerd.daemon.config.config import Config
+from placerd.daemon.config.config import Config, SourceConfig
 from placerd.daemon.config.models import models_of
 from placerd.daemon.config.sources import NamedSource, sources_of
 from placerd.daemon.mqtt.broker import Broker
@@ -59,7 +59,7 @@ def discovery_messages(config: Config) -> dict[str, bytes]:
     }
     messages = _messages(node_id, shared, _entities(config, topic))
     for name, source in sources_of(config).items():
-        source_id = f"{node_id}_{_plain_id(name)}"
+        source_id = _source_id(node_id, name)
         device = {
             "identifiers": [source_id],
             "name": f"placerd {node} source" if name == DEFAULT_NAME else name,
@@ -68,6 +68,14 @@ def discovery_messages(config: Config) -> dict[str, bytes]:
         entities = _source_entities(config, source, topic)
         messages |= _messages(source_id, {"device": device}, entities)
     return messages
+
+
+def stale_discovery_topics(config: Config, name: str, label: str | None) -> set[str]:
+    """Those that a source which counted `label` had, and that this config has no use for."""
+    keys = SourceConfig(count=(label,) if label else ())
+    entities = _source_entities(config, NamedSource(name=name, uri="", model="", keys=keys), "")
+    source_id = _source_id(_device_id(config.cluster.name, config.node.id), name)
+    return _messages(source_id, {}, entities).keys() - discovery_messages(config).keys()
 
 
 def _messages(device_id: str, shared: dict[str, object], entities: _Entities) -> dict[str, bytes]:
@@ -84,6 +92,10 @@ def _plain_id(text: str) -> str:
     """Ids hold only ASCII letters, digits and underscores. The digest keeps them apart."""
     digest = hashlib.sha256(text.encode()).hexdigest()[:8]
     return f"{re.sub('[^A-Za-z0-9]+', '_', text)[:32]}_{digest}"
+
+
+def _source_id(node_id: str, name: str) -> str:
+    return f"{node_id}_{_plain_id(name)}"
 
 
 def _device_id(cluster: str, node: str) -> str:

@@ -216,12 +216,13 @@ class Source:
                 content = original.for_model(*_fit(reader))
                 (answer_again,) = client.stream([content.pixels], return_errors=True)
                 outcome = _completed(blank, answer_again, content, reader)
+            if outcome.error is None:
+                # First, because a result may turn the source `online`, with whatever count stands.
+                self._scene.note_result(outcome.result, moment, reader.description)
             self._send(outcome)
             with self._progress_lock:
                 self._progress.note_result(blank.frame, mark, watched=self._settings.is_watched)
                 self._pending.popleft()
-            if outcome.error is None:
-                self._scene.note_result(outcome.result, moment, reader.description)
             self._preview.show(content, outcome)
 
     def _frames(self) -> Iterator[SourceFrame]:

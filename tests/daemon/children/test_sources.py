@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 import signal
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import numpy as np
 import psutil
 import pytest
 
+from placerd.daemon.config.file import parse_config
+from placerd.daemon.mqtt.home_assistant import discovery_messages
 from tests.support.broker import Listener
 from tests.support.cameras import HttpCamera, motion_jpeg_camera, picture, snapshot_camera
 from tests.support.cluster import Cluster, problem_codes
@@ -93,7 +96,7 @@ def test_sources_have_their_own_models_and_topics_and_follow_commands_and_reload
         assert labels(rig.results("door")) == {("en", "blue"), ("en", "green")}
         assert (rig.history("door/availability")[-1], rig.history("door/count/gren")) == (
             "online",
-            [],
+            [""],
         )
         status = node.wait_until(lambda status: {"source", "count"} <= problem_codes(status))
         assert status["sources"]["door"]["counts"] == {"green": 1}
@@ -122,6 +125,40 @@ def test_sources_have_their_own_models_and_topics_and_follow_commands_and_reload
 
         node.stop(signal.SIGKILL)
         rig.wait_for("door/availability", "offline")
+
+
+def test_a_start_clears_what_sources_and_labels_that_are_gone_left_on_the_broker(rig, tmp_path):
+    def announced(**sources):
+        config = {"node": {"id": "a"}, "models": rig.models, "sources": sources}
+        text = json.dumps(config, default=str)
+        messages = discovery_messages(parse_config(text, tmp_path / "config.yaml"))
+        return {topic: payload for topic, payload in messages.items() if payload}
+
+    def retained():
+        latest = {message.topic: message.payload for message in list(rig.mqtt.messages)}
+        return {topic: body for topic, body in latest.items() if body and "/source/" in topic}
+
+    door = {"uri": paint(tmp_path / "a.png", RED), "model": "en", "count": ["green", "grün"]}
+    before = door | {"motion": True, "count": ["green", "grün", "n/a %41"]}
+    left = {"placerd/default/b/source/yard/motion": b"ON"} | announced(door=before, yard=before)
+    for name in ("door", "yard"):
+        root = f"{ROOT}/source/{name}"
+        left |= {f"{root}/availability": b"offline", f"{root}/motion": b"ON"}
+        left |= {f"{root}/count/{label}": b"1" for label in ("green", "grün", "n%2Fa %2541")}
+    for topic, payload in left.items():
+        rig.mqtt.publish(topic, payload, retain=True)
+
+    rig.start(door=door)
+    expected = {
+        "placerd/default/b/source/yard/motion": b"ON",
+        f"{ROOT}/source/door/availability": b"online",
+        f"{ROOT}/source/door/count/green": b"0",
+    }
+    wait_for(lambda: retained() == expected)
+    wait_for(lambda: set(rig.discovered()) == set(announced(door=door)))
+    news = [(message.topic.split("/")[-1], message.payload) for message in list(rig.mqtt.messages)]
+    online = len(news) - news[::-1].index(("availability", b"online"))
+    assert ("green", b"0") in news[:online]
 
 
 @pytest.mark.slow
