@@ -2,7 +2,9 @@
 
 from msgspec.structs import replace
 
+from placerd.core.errors import ConfigError
 from placerd.daemon.config.config import Config, SourceConfig
+from placerd.daemon.config.rules import conflicts
 
 RELOADABLE_KEYS = (
     "node.log_level",
@@ -30,6 +32,7 @@ RELOADABLE_KEYS = (
 
 
 def merge_reloadable(running: Config, new: Config) -> Config:
+    """Raises ConfigError if the new keys do not go with those that only a restart changes."""
     if not (running.cluster.key_file and new.cluster.key_file):
         # A node can change its key, but joining or leaving a cluster takes a restart.
         new = replace(new, cluster=replace(new.cluster, key_file=running.cluster.key_file))
@@ -37,4 +40,10 @@ def merge_reloadable(running: Config, new: Config) -> Config:
         section, name = key.split(".")
         value = getattr(getattr(new, section), name)
         running = replace(running, **{section: replace(getattr(running, section), **{name: value})})
-    return replace(running, models=new.models, sources=new.sources)
+    merged = replace(running, models=new.models, sources=new.sources)
+    if faults := [f"{key}: {fault}" for key, fault in conflicts(merged)]:
+        raise ConfigError(
+            "this change needs a restart, because it does not go with the values that the daemon "
+            f"started with ({'; '.join(faults)})"
+        )
+    return merged

@@ -2,6 +2,7 @@ import pytest
 
 from placerd.core.errors import ConfigError
 from placerd.daemon.config.file import load_config
+from placerd.daemon.config.reload import merge_reloadable
 from placerd.daemon.config.secrets import read_http_token
 
 TWO_MODELS = "models: {cats: {file: m.onnx}, dogs: {file: m.onnx}}\n"
@@ -50,6 +51,20 @@ def test_any_other_address_must_be_opened_on_purpose(load, section, listen):
 def test_frigate_needs_one_model(load, text, message):
     with pytest.raises(ConfigError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "models: {cats: {file: m.onnx}}\nfrigate: {listen: 'localhost:1'}",
+        "models: {cows: {file: m.onnx}}\nfrigate: {listen: 'localhost:1', model: cows}",
+    ],
+)
+def test_a_reload_does_not_take_frigates_model_away(load, before):
+    after = load(TWO_MODELS + "frigate: {listen: 'localhost:1', model: cats}")
+    with pytest.raises(ConfigError, match=r"needs a restart.*frigate\.model"):
+        merge_reloadable(load(before), after)
+    assert merge_reloadable(after, after) == after
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
