@@ -2,6 +2,7 @@ import pytest
 
 from placerd.core.errors import ConfigError
 from placerd.daemon.config.config import ClusterConfig, Config, MqttConfig
+from placerd.daemon.config.file import load_config
 from placerd.daemon.config.secrets import read_key, read_mqtt_password
 
 KEY = "0123456789abcdef" * 4
@@ -47,3 +48,17 @@ def test_systemd_credentials_stand_in_for_files(credentials):
     (credentials / "cluster.key").write_text(KEY)
     (credentials / "mqtt.password").write_text(" two words \n")
     assert (read_key(Config()), read_mqtt_password(Config())) == (KEY.encode(), " two words ")
+
+
+@pytest.mark.parametrize(
+    ("current", "previous", "words"),
+    [(None, "k" * 32, "needs a new key"), ("n" * 32, "short", "needs at least 32")],
+)
+def test_a_previous_key_that_cannot_be_used_is_named(tmp_path, current, previous, words):
+    (tmp_path / "new.key").write_text(current or "")
+    (tmp_path / "old.key").write_text(previous)
+    path = tmp_path / "config.yaml"
+    key_file = "new.key" if current else "null"
+    path.write_text(f"cluster:\n  key_file: {key_file}\n  previous_key_file: old.key\n")
+    with pytest.raises(ConfigError, match=rf":3: .*previous_key_file.*{words}"):
+        load_config(path, check_files=True)
