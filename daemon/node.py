@@ -75,6 +75,7 @@ class Node:
         for model, frames in self.sources.take_dropped().items():
             self.models.add_dropped(model, frames, now_s)
         self.models.catch_up(worker, now_s)
+        self.sources.note_turns(self.models.turns_s)
 
     def _lend(
         self, cluster: Cluster, worker: WorkerHandle, board: BoardState, now_s: float

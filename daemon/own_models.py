@@ -1,5 +1,6 @@
 """The node's own models, each with its own planner, its own decisions and its own counts."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -106,6 +107,14 @@ class OwnModels:
         for planner in self._planners:
             totals = totals.plus(planner)
         return totals
+
+    @property
+    def turns_s(self) -> dict[str, float]:
+        """By name, the time of one run here, or the longer one that `max_fps` allows each frame."""
+        return {
+            name: max(model.record.health.model_s, 1 / (self._settings.max_fps(name) or math.inf))
+            for name, model in self.by_name.items()
+        }
 
     def add_report(self, report: WorkerReport, now_s: float) -> None:
         for name, counts in report.models.items():

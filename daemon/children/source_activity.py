@@ -12,6 +12,8 @@ MAX_READ_S = 30.0
 # These are shown as problems, but ending the process would not help.
 MAX_MODEL_WAIT_S = 20.0
 MAX_LIST_S = 120.0
+# With a slow or capped model, a frame may wait for this many turns, as other sources take theirs.
+MAX_MODEL_WAIT_TURNS = 20
 # A task shows as a problem once it has used this much of its limit.
 SLOW_TASK_RATIO = 1 / 3
 
@@ -45,6 +47,7 @@ class SourceActivity:
         self._reader: _Begun | None = None
         self._task: _Begun | None = None
         self._heard_s = self._answered_s = now_s
+        self._turn_s = 0.0
         self._hang: SourceDeath | None = None
 
     @property
@@ -62,6 +65,12 @@ class SourceActivity:
         if step.kind == "model":
             self._answered_s = self._answered_s if self.pending else now_s
             self.pending += 1
+
+    def note_turn(self, turn_s: float, now_s: float) -> None:
+        """Say how much time the model needs for each frame, or its `max_fps` puts between two."""
+        if turn_s < self._turn_s:
+            self._answered_s = now_s  # The wait so far was in order.
+        self._turn_s = turn_s
 
     def note_still(self) -> None:
         self._reader = None
@@ -84,7 +93,8 @@ class SourceActivity:
             if now_s - self._task.at_s <= SLOW_TASK_RATIO * self._max_task_s:
                 return None
             return _problem("The source's task hangs on a frame.", _TASK_FIX)
-        if self.pending and now_s - self._answered_s > MAX_MODEL_WAIT_S:
+        patience_s = max(MAX_MODEL_WAIT_S, MAX_MODEL_WAIT_TURNS * self._turn_s)
+        if self.pending and now_s - self._answered_s > patience_s:
             return _problem("The source's frames get no answer from the model.", _MODEL_FIX)
         if self._reader_s("start", now_s) > MAX_MODEL_WAIT_S:
             return _problem("The source is waiting for the model or its task to load.", _MODEL_FIX)

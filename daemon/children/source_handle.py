@@ -52,6 +52,8 @@ class SourceHandle:
     def __init__(self, source: NamedSource, config: Config, broker: Broker | None) -> None:
         self.source = source
         self.stopped = False
+        self.turn_s = 0.0
+        """The time from one of its model's frames to the next, at best. Anyone may set it."""
         self.child: Child | None = None
         self.scene = SourceScene()
         self._config = config
@@ -287,6 +289,7 @@ class SourceHandle:
         with self._lock:
             if self.child and self.child.pid and not self._is_held_up:
                 self._listened_s += TICK_S
+            self._activity.note_turn(self.turn_s, self._listened_s)
             self._health.note("delay", self._activity.delay(self._listened_s), now_s)
             if self.child and self._activity.must_end(self._listened_s):
                 self.child.kill()

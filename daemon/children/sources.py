@@ -3,7 +3,7 @@
 import collections
 import concurrent.futures
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from placerd.core.errors import PlacerdError
 from placerd.core.problem import Problem
@@ -70,6 +70,11 @@ class Sources:
     def problems(self) -> Iterator[Problem]:
         for handle in self.by_name.values():
             yield from handle.problems
+
+    def note_turns(self, turns_s: Mapping[str, float]) -> None:
+        """Say, by model, how long it is from one frame to the next at best."""
+        for handle in self.by_name.values():
+            handle.turn_s = turns_s.get(handle.source.model, 0.0)
 
     def take_dropped(self) -> dict[str, int]:
         """The frames that live sources have dropped since the last call, by their model."""

@@ -128,3 +128,18 @@ def test_a_camera_drops_what_max_fps_holds_back_and_no_target_is_missed():
         assert frames["offered"] > frames["dropped"] > 0
         node.wait_until(lambda status: status["target_met"] and status["ready"])
         assert node.command("observe")["traffic"]["offered_frames"] <= 2
+
+
+@pytest.mark.slow
+def test_a_source_that_waits_long_for_max_fps_stays_up():
+    with Cluster() as cluster, motion_jpeg_camera("red", gap_s=0.5) as camera:
+        pipeline = {"model": tiny_cnn(cluster.folder / "tiny.onnx"), "max_fps": 1 / 25}
+        source = {"uri": f"http://127.0.0.1:{camera.port}/"}
+        node = cluster.node("a", pipeline=pipeline, source=source)
+
+        def has_two_results(status):
+            assert "source" not in problem_codes(status)
+            return status["frames"]["delivered"] >= 2
+
+        node.wait_until(lambda status: status["frames"]["delivered"])
+        assert node.wait_until(has_two_results, timeout_s=90)["sources"]["default"]["up"]

@@ -66,6 +66,18 @@ def test_a_step_that_takes_too_long_is_shown(kind, word, is_ended):
     assert activity.must_end(40) == is_ended
 
 
+def test_waiting_for_a_slow_or_capped_models_turns_is_no_problem():
+    activity = SourceActivity(30, 0)
+    activity.note_step(SourceStep("model"), 0)
+    activity.note_turn(60, 0)
+    assert activity.delay(8 * 60) is None
+    assert "no answer" in activity.delay(3600).message
+
+    activity.note_turn(0.1, 500)
+    assert activity.delay(510) is None
+    assert "no answer" in activity.delay(530).message
+
+
 def test_a_process_that_falls_silent_is_ended_and_no_frame_is_blamed():
     activity = SourceActivity(30, 0)
     activity.note_step(SourceStep("idle"), 0)
