@@ -11,7 +11,7 @@ from queue import LifoQueue
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from placerd.pipeline.engines.providers import convolution
 from placerd.pipeline.engines.run_watch import Run
@@ -50,6 +50,7 @@ class OpenVinoSession:
     def __init__(self, model: ModelProto, package: Package, setup: EngineSetup) -> None:
         self._inputs = [value.name for value in model.graph.input]
         self._output_count = len(model.graph.output)
+        self._integer_ranges = _integer_ranges(model.graph)
         self._may_overflow = setup.compute_precision == "float16"
         # The compiled model points into this mapping.
         self._content = package.file.content
@@ -60,6 +61,9 @@ class OpenVinoSession:
             self._idle_requests.put(compiled.create_infer_request())
 
     def run(self, inputs: Tensors, run: Run | None) -> list[Array]:
+        for name, (lowest, highest) in self._integer_ranges.items():
+            if ((inputs[name] < lowest) | (inputs[name] > highest)).any():
+                raise ModelError(f"{name!r} has a value outside {lowest} to {highest}")
         # OpenVINO reads these in place, so they must live until it has finished.
         arrays = [np.require(inputs[name], requirements=["C", "A", "W"]) for name in self._inputs]
         request = self._idle_requests.get()
@@ -103,6 +107,22 @@ def _properties(setup: EngineSetup) -> dict[str, object]:
         # Decoding and other models share these cores, so the kernel must be free to move threads.
         "ENABLE_CPU_PINNING": False,
     }
+
+
+def _integer_ranges(graph: GraphProto) -> dict[str, tuple[int, int]]:
+    """By input, the values that OpenVINO gets right. For others it is wrong without an error.
+
+    It computes integers in 32 bits, and gives zeros for an index beyond a table such as a model's
+    vocabulary.
+    """
+    wide = (TensorProto.INT32, TensorProto.UINT32, TensorProto.INT64, TensorProto.UINT64)
+    limits = {v.name: 1 << 31 for v in graph.input if v.type.tensor_type.elem_type in wide}
+    tables = {tensor.name: tensor.dims for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Gather" and node.input[0] in tables and node.input[1] in limits:
+            axis = next((each.i for each in node.attribute if each.name == "axis"), 0)
+            limits[node.input[1]] = min(limits[node.input[1]], tables[node.input[0]][axis])
+    return {name: (-limit, limit - 1) for name, limit in limits.items()}
 
 
 def _read(model: ModelProto, content: mmap.mmap) -> Any:

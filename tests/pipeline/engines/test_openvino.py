@@ -14,8 +14,8 @@ from placerd.pipeline.engines.stages import StageSession
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.profiling.inputs import noisy_inputs
 from placerd.pipeline.protocol.engine_setup import EngineSetup
-from tests.support import models
-from tests.support.models import Builder, assert_same_outputs, floats, random_frame
+from tests.support import hostile, models
+from tests.support.models import Builder, assert_same_outputs, floats, integers, random_frame
 from tests.support.waiting import wait_for
 
 OPENVINO = EngineSetup(engine="openvino")
@@ -110,6 +110,26 @@ def test_half_precision_never_gives_an_overflow_as_an_answer(tmp_path):
     assert stage.run({"input": np.float32([1.5])})["output"] == 3
     with pytest.raises(ModelError, match="overflowed"):
         stage.run({"input": np.float32([3e38])})
+
+
+@pytest.mark.parametrize("count", [(1 << 32) + 5, hostile.ENDLESS, -(1 << 32) + 5])
+def test_an_integer_is_never_cut_to_32_bits(tmp_path, count):
+    graph = models.open_graph(hostile.looping(tmp_path / "loop.onnx"))
+    stage = StageSession(graph, (0, graph.block_count), OPENVINO)
+    assert stage.run(hostile.loop_frame(3))["output"][0] == 3
+    with pytest.raises(ModelError, match="'count' has a value outside"):
+        stage.run(hostile.loop_frame(count))
+
+
+@pytest.mark.parametrize("token", [300, -301])
+def test_a_token_beyond_the_vocabulary_is_never_read_as_zeros(tmp_path, token):
+    b = Builder()
+    b.Gather(b.constant(np.arange(600).reshape(300, 2)), "tokens", name="output")
+    path = b.save(tmp_path / "table.onnx", [integers("tokens", [2])], [floats("output")])
+    stage = StageSession(models.open_graph(path), (0, 1), OPENVINO)
+    assert stage.run({"tokens": np.int64([299, -300])})["output"].tolist() == [[598, 599], [0, 1]]
+    with pytest.raises(ModelError, match="outside -300 to 299"):
+        stage.run({"tokens": np.int64([1, token])})
 
 
 def test_a_long_run_can_be_ended(tmp_path):
