@@ -16,11 +16,17 @@ from placerd.pipeline.protocol.messages import (
     ModelSettings,
     Profiled,
     Revision,
+    RunStuck,
+    Survived,
+    Trying,
     WorkerSettings,
 )
 
-# One death while a file is loaded may have had another cause.
-DEATHS_TO_REFUSE = 2
+# One death while a file is loaded may have had another cause, so it takes two.
+STRIKES_FOR_A_DEATH = 5
+STRIKES_TO_REFUSE = 2 * STRIKES_FOR_A_DEATH
+# Beside a frame that may be the cause, it is this many: a client sends a deadly frame five times.
+STRIKES_BESIDE_A_FRAME = 1
 
 
 class ModelRecord:
@@ -82,7 +88,8 @@ class Succession:
         self._revisions: dict[str, Revision] = {}
         self._refusals: dict[str, ModelRefused] = {}
         self._loading: ModelLoading | None = None
-        self._deaths: Counter[tuple[str, int]] = Counter()
+        self._first_frames: set[Trying] = set()  # Under way, on models that are in service.
+        self._strikes: Counter[tuple[str, int]] = Counter()
 
     def brief(self, settings: WorkerSettings) -> WorkerSettings:
         with self._lock:
@@ -109,19 +116,28 @@ class Succession:
                     self._loading = None
                     if event.is_swap:
                         self._refusals[event.name] = event
+                case Trying(frame_crc=int()):
+                    if any(each.model_id == event.model_id for each in self._revisions.values()):
+                        self._first_frames.add(event)
+                case Survived():
+                    self._first_frames.discard(event.trial)
+                case RunStuck():
+                    self._loading = None  # The worker has said why it will exit.
                 case int():
                     return self._blame(event)
             return None
 
     def _blame(self, status: int) -> ModelRefused | None:
         loading, self._loading = self._loading, None
+        first_frames, self._first_frames = self._first_frames, set()
         if loading is None or loading.name not in self._names:
             return None
         name, is_swap = loading.name, loading.name in self._revisions
-        self._deaths[name, loading.settings.reloads] += 1
+        attempt = (name, loading.settings.reloads)
+        self._strikes[attempt] += STRIKES_BESIDE_A_FRAME if first_frames else STRIKES_FOR_A_DEATH
         # A node's only model is tried for ever: memory may come free, and nothing else is at stake.
         harms_others = is_swap or len(self._names) > 1
-        if not harms_others or self._deaths[name, loading.settings.reloads] < DEATHS_TO_REFUSE:
+        if not harms_others or self._strikes[attempt] < STRIKES_TO_REFUSE:
             return None
         error = f"loading it keeps ending the worker; the last time, {ending(status)}"
         self._refusals[name] = ModelRefused(name, loading.settings, error, is_swap)
