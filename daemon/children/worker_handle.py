@@ -77,14 +77,25 @@ class WorkerHandle:
     @property
     def problems(self) -> list[Problem]:
         """Those of the own models are in their records."""
-        served = (model for models in self.report.served.values() for model in models)
-        errors = dict.fromkeys(model.error for model in served if model.error)
+        errors = dict.fromkeys(
+            f"Model {model.name} of {head}: {model.error}"
+            for head, models in self.report.served.items()
+            for model in models
+            if model.error
+        )
         problems = [Problem(code="model", message=error, fix=_GUEST_FIX) for error in errors]
         for peer, error in self.report.link_errors.items():
             message = f"No tensor link to {peer}: {error}"
             problems.append(Problem(code="no_link", message=message, fix=_LINK_FIX))
         now_s = time.monotonic()
-        banned = [span for spans in self.banned(now_s).values() for span in spans]
+        own_ids = {record.revision.model_id for record in self.models.values() if record.revision}
+        banned = [
+            span
+            for model_id, spans in self.banned(now_s).items()
+            for span in spans
+            # Another head's model, or one that has been swapped out, does not stop a head.
+            if model_id in own_ids or not self.models
+        ]
         return problems + self._health.problems(now_s, banned=banned)
 
     @property

@@ -5,6 +5,8 @@ import signal
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from placerd.core.observation import Traffic
 from placerd.core.plan import Span
 from placerd.core.problem import Problem
@@ -108,7 +110,11 @@ class WorkerHealth:
         self._death = reason or ending(status)
 
     def problems(self, now_s: float, *, banned: Sequence[Span] = ()) -> list[Problem]:
-        return [*self._served.problems(now_s), *self._dying(now_s, banned), *self._refusing(now_s)]
+        served = [
+            replace(problem, message=f"Work for another node: {problem.message}")
+            for problem in self._served.problems(now_s)
+        ]
+        return [*served, *self._dying(now_s, banned), *self._refusing(now_s)]
 
     def _dying(self, now_s: float, banned: Sequence[Span]) -> Iterator[Problem]:
         fix = (
