@@ -16,7 +16,6 @@ from zmq.utils.monitor import parse_monitor_message
 
 from placerd.core.errors import PlacerdError
 from placerd.core.names import pick_model
-from placerd.core.problem import Problem
 from placerd.daemon.serving.messages import FrigateSettings
 from placerd.pipeline.protocol.codecs import Array
 from placerd.support.addresses import format_address
@@ -25,6 +24,7 @@ from placerd.web.errors import NotNowError, RefusedError
 from placerd.web.listening import listen_patiently
 from placerd.web.parent import Parent, run_as_child
 from placerd.web.picture_reader import PictureReader, objects_in
+from placerd.web.problems import ProblemList
 from placerd.web.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
@@ -38,35 +38,11 @@ MAX_FRAME_BYTES = 32 << 20
 MIN_WAIT_SHARE = 0.25
 # Being late is a problem when this many of the recent frames are.
 RECENT_FRAMES, MAX_LATE_FRAMES = 20, 3
-FORGET_AFTER_S = 60.0
 
 _LAYOUT_FIX = (
     "In Frigate's `model` section, set input_tensor: nhwc, input_dtype: int and "
     "input_pixel_format: rgb."
 )
-
-
-class FrigateProblems:
-    """What is wrong with Frigate's frames, by kind. Each ends when it is mended, or goes stale."""
-
-    def __init__(self, parent: Parent) -> None:
-        self._parent = parent
-        self._noted: dict[str, tuple[Problem, asyncio.TimerHandle]] = {}
-
-    def note(self, kind: str, message: str, fix: str) -> None:
-        if kind in self._noted:
-            self._noted[kind][1].cancel()
-        timer = asyncio.get_running_loop().call_later(FORGET_AFTER_S, self.end, kind)
-        self._noted[kind] = (Problem(code="frigate", message=message, fix=fix), timer)
-        self._report()
-
-    def end(self, kind: str) -> None:
-        if kind in self._noted:
-            self._noted.pop(kind)[1].cancel()
-            self._report()
-
-    def _report(self) -> None:
-        self._parent.report(*(problem for problem, _ in self._noted.values()))
 
 
 class FrigateServer:
@@ -76,7 +52,7 @@ class FrigateServer:
         self._settings, self._parent, self._router = settings, parent, router
         self._timeout_s = settings.timeout_ms / 1000
         self._pictures = PictureReader(WorkerClient(settings.frame_socket))
-        self._problems = FrigateProblems(parent)
+        self._problems = ProblemList(parent)
         self._were_late: collections.deque[bool] = collections.deque(maxlen=RECENT_FRAMES)
         self._last_run_s = 0.0
         self._frames: dict[asyncio.Task[None], tuple[int, int]] = {}
@@ -108,7 +84,8 @@ class FrigateServer:
                 return
             pixels = messages.read_pixels(header, parts[3].buffer if len(parts) == 4 else b"")
         except messages.MisfitError as error:
-            self._problems.note("misfit", f"Frigate gets no detections for {error}.", _LAYOUT_FIX)
+            message = f"Frigate gets no detections for {error}."
+            self._problems.note("misfit", message, _LAYOUT_FIX, code="frigate")
             await self._reply(address, messages.NO_DETECTIONS)
             return
         self._problems.end("misfit")
@@ -130,7 +107,8 @@ class FrigateServer:
                 self._note_timing(late=True)
             else:
                 fix = "Check frigate.model, and the model that it names."
-                self._problems.note("model", f"Frigate gets no detections: {error}.", fix)
+                message = f"Frigate gets no detections: {error}."
+                self._problems.note("model", message, fix, code="frigate")
         else:
             self._problems.end("model")
             self._note_timing(late=time.monotonic() - arrived_s > self._timeout_s)
@@ -152,6 +130,7 @@ class FrigateServer:
                 f"Frigate's frames are {size[0]}×{size[1]}, but the model {model} takes "
                 f"{width}×{height}, so each has to be resized.",
                 f"In Frigate's `model` section, set width: {width} and height: {height}.",
+                code="frigate_resized",
             )
         return messages.write_detections(objects_in(reading.result, model), size)
 
@@ -168,6 +147,7 @@ class FrigateServer:
                 "so it takes them to be empty.",
                 "Use a smaller model or `objective: latency`, or raise both frigate.timeout_ms "
                 "and request_timeout_ms in Frigate's detector.",
+                code="frigate",
             )
 
     async def _reply(self, address: bytes, reply: bytes) -> None:

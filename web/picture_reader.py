@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, NamedTuple
 
@@ -17,8 +18,8 @@ from placerd.pipeline.protocol.description import Description
 from placerd.pipeline.protocol.wire_arrays import PICTURE
 from placerd.pipeline.result_decoder import ResultDecoder
 from placerd.pipeline.tasks import BUILT_IN_TASKS
-from placerd.web.errors import RefusedError, RequestError
-from placerd.web.worker_client import WorkerClient
+from placerd.web.errors import NotNowError, RefusedError, RequestError
+from placerd.web.worker_client import Answer, WorkerClient
 
 MAX_KEPT_DECODERS = 32
 MAX_DESCRIBE_S = 10.0
@@ -40,8 +41,15 @@ class PictureResult(NamedTuple):
 
 
 class PictureReader:
-    def __init__(self, worker: WorkerClient) -> None:
+    """`on_decoded` hears a model's name, and why its outputs gave no result, or else None."""
+
+    def __init__(
+        self,
+        worker: WorkerClient,
+        on_decoded: Callable[[str, PlacerdError | None], None] = lambda *_: None,
+    ) -> None:
         self._worker = worker
+        self._on_decoded = on_decoded
         self._decoders: dict[tuple[str, str | None, float | None], ResultDecoder] = {}
         # One thread, since a user's task need not be safe for several.
         self._task_thread = ThreadPoolExecutor(1, "task")
@@ -61,6 +69,18 @@ class PictureReader:
         except RefusedError:
             await self._decoder(model, None, min_score)  # Raises if the model takes no pictures.
             raise
+        try:
+            result = await self._decode(model, answer, size, min_score)
+        except PlacerdError as error:
+            if not isinstance(error, NotNowError):
+                self._on_decoded(model, error)
+            raise
+        self._on_decoded(model, None)
+        return result
+
+    async def _decode(
+        self, model: str, answer: Answer, size: Size, min_score: float | None
+    ) -> PictureResult:
         key = (model, answer.revision, min_score)
         if (decoder := self._decoders.get(key)) is None:
             decoder = await self._decoder(*key)

@@ -28,6 +28,7 @@ from placerd.web.page import PageRoutes
 from placerd.web.parent import Parent, run_as_child
 from placerd.web.picture_reader import PictureReader
 from placerd.web.previews import Previews
+from placerd.web.problems import DecodingFailures
 from placerd.web.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ async def serve(settings: HttpSettings, parent: Parent) -> None:
         access=Access(settings),
         budget=Budget(min(MAX_MEMORY_BYTES, int(MEMORY_SHARE * available_bytes()))),
         worker=worker,
-        pictures=PictureReader(worker),
+        pictures=PictureReader(worker, DecodingFailures(parent).note),
     )
     runner = web.AppRunner(
         make_app(context, Previews(Path(settings.runtime_dir)), connections),

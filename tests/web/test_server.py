@@ -277,9 +277,12 @@ class TestFrigate:
     ):
         right = frigate.detect(FRAME)
         assert frigate.detect(frame) == pytest.approx(right * is_answered, abs=0.01)
-        node.wait_until(lambda status: words in str(status["problems"]))
+        status = node.wait_until(lambda status: words in str(status["problems"]))
+        (code,) = (each["code"] for each in status["problems"] if words in str(each))
+        assert code == ("frigate_resized" if is_answered else "frigate")
+        assert is_answered or not status["ready"]
         frigate.detect(FRAME)
-        node.wait_until(lambda status: "frigate" not in problem_codes(status))
+        node.wait_until(lambda status: code not in problem_codes(status))
 
     def test_frames_that_frigate_has_given_up_are_not_computed(self, node, frigate):
         def delivered(status):
@@ -450,3 +453,19 @@ def test_after_a_swap_the_labels_are_the_new_models(node, http):
         return found["label"]
 
     wait_for(lambda: label() == "rot")
+
+
+def test_outputs_that_never_decode_show_in_the_status_until_one_does(node, http):
+    def swap_in(score):
+        rows = detectors.final(40, [{"class": 0, "score": score, "box": RED}])
+        detectors.save_model(node.files["crowd"], [rows], detectors.notes(end2end=True))
+        node.command("reload")
+
+    def is_reported(status):
+        http.detect("custom/crowd", image=SCENE)
+        return "to the model crowd fails" in str(status["problems"])
+
+    swap_in(score=7)
+    assert not node.wait_until(is_reported)["ready"]
+    swap_in(score=0.7)
+    node.wait_until(lambda status: not is_reported(status))

@@ -14,7 +14,14 @@ from placerd.daemon.status.metrics import MAX_CONNECTIONS, MetricsServer
 from placerd.daemon.status.status import ModelSummary, Totals
 from placerd.support.addresses import Address
 from tests.support.scrape import get, samples
-from tests.support.statuses import GUEST, bare_status, busy_totals, head_status, plan_status
+from tests.support.statuses import (
+    GUEST,
+    bare_status,
+    busy_totals,
+    head_status,
+    model_state,
+    plan_status,
+)
 from tests.support.system import require_program
 from tests.support.waiting import wait_for
 
@@ -154,6 +161,15 @@ def test_readyz_names_what_stops_results_while_healthz_stays_well(node):
     node.status = head_status(problems=(*node.status.problems, down))
     assert node.get("/readyz") == (503, f"{down}\n")
     assert node.get("/healthz") == (200, "ok\n")
+
+
+def test_work_for_other_heads_decides_readiness_only_on_a_node_with_no_model(node):
+    failing = (Problem(code="frames_failing", message="Every frame fails."),)
+    head = head_status(problems=failing)
+    own = replace(head, models={"default": model_state(head, problems=failing)})
+    for status, code in ((head, 200), (own, 503), (replace(head, models={}), 503)):
+        node.status = status
+        assert node.get("/readyz")[0] == code
 
 
 def test_a_node_is_not_ready_while_its_model_loads_or_a_loop_is_stalled(node):
