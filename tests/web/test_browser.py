@@ -221,6 +221,18 @@ def test_stale_data_are_marked_and_the_page_recovers(page, site, expect):
     expect(page.get_by_role("status")).not_to_have_text("Stale")
 
 
+def test_data_that_cannot_be_drawn_do_not_stop_the_page(browser, site, expect):
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(site.url)
+        log_in(page, TOKEN)
+        expect(page.locator("h1")).to_have_text("pi1")
+        page.route("**/page/state?*", lambda route: route.fulfill(json={"samples": []}))
+        expect(page.locator("#notice")).to_contain_text("cannot show")
+        page.unroute_all()
+        expect(page.locator("#notice")).to_be_hidden()
+
+
 def test_a_page_on_another_site_reads_nothing(browser, cluster):
     head = cluster.node("pi1", http={"listen": address()})
     url = f"http://{head.config['http']['listen']}/"

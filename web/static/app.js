@@ -21,7 +21,7 @@ let resume = () => {};
 
 async function watch() {
   for (;;) {
-    const delayMs = await refresh();
+    const delayMs = await refresh().catch(showFault);
     await new Promise((resolve) => {
       resume = resolve;
       if (delayMs !== null) setTimeout(resolve, delayMs);
@@ -97,6 +97,13 @@ function showStale(reason) {
   const cause = reason ? `${sentence(reason)}.` : "The node does not answer.";
   const age = main.hidden ? "" : ` What you see is ${duration((Date.now() - heardMs) / 1000)} old.`;
   showVerdict(main.hidden ? "No data" : "Stale", "bad", `${cause}${age} This page keeps trying.`);
+}
+
+/** Without this the page would stop, and go on showing its last verdict. Returns as `refresh`. */
+function showFault(error) {
+  reportError(error);
+  showVerdict("Stale", "bad", "This page cannot show what the node has sent. Try reloading it.");
+  return RETRY_MS;
 }
 
 function showProblems(problems) {

@@ -11,6 +11,8 @@ const isListOf = (result, key) =>
   Array.isArray(result) && result.every((each) => each?.[key] != null && each.label != null);
 const isBoxed = (result) =>
   isListOf(result, "box") && result.every(({ box }) => Array.isArray(box));
+// A user's own task may put anything where points are expected.
+const pointsIn = (value) => (Array.isArray(value) ? value.filter(Array.isArray) : []);
 const colourOf = (found) => `var(--box-${(Number(found.class) || 0) % BOX_COLOURS})`;
 const score = (found) => (found.score == null ? "" : `${Math.round(100 * found.score)}%`);
 
@@ -44,8 +46,9 @@ function box(found, [width, height], isLabelled) {
 }
 
 function shapes(found, size) {
-  const outline = found.outline ? [svg("polygon", { points: found.outline.join(" ") })] : [];
-  const points = (Array.isArray(found.keypoints) ? found.keypoints : [])
+  const corners = pointsIn(found.outline);
+  const outline = corners.length ? [svg("polygon", { points: corners.join(" ") })] : [];
+  const points = pointsIn(found.keypoints)
     .filter((point) => point[2] >= MIN_KEYPOINT_SCORE)
     .map(([cx, cy]) => svg("circle", { cx, cy, r: Math.max(...size) / 160 }));
   return [...outline, ...points].map((shape) => styled(shape, { "--colour": colourOf(found) }));
