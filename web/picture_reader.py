@@ -37,6 +37,7 @@ class PictureResult(NamedTuple):
     result: Any
     """As on the `result` topic."""
     input_size: Size
+    labels: dict[int, str]
     run_s: float
 
 
@@ -83,16 +84,23 @@ class PictureReader:
     ) -> PictureResult:
         key = (model, answer.revision, min_score)
         if (decoder := self._decoders.get(key)) is None:
-            decoder = await self._decoder(*key)
-            if len(self._decoders) >= MAX_KEPT_DECODERS:
-                self._decoders.clear()
-            self._decoders[key] = decoder
+            # It is made even if this caller hangs up, or the next would be just as late.
+            decoder = await asyncio.shield(self._keep_decoder(*key))
         if _is_quick(decoder.description):
             result = decoder.read(answer.outputs, name=None, size=size)
         else:
             read = functools.partial(_read_watched, decoder, answer.outputs, size)
             result = await asyncio.get_running_loop().run_in_executor(self._task_thread, read)
-        return PictureResult(result, decoder.input_size, answer.run_s)
+        return PictureResult(result, decoder.input_size, decoder.description.labels, answer.run_s)
+
+    async def _keep_decoder(
+        self, model: str, revision: str | None, min_score: float | None
+    ) -> ResultDecoder:
+        decoder = await self._decoder(model, revision, min_score)
+        if len(self._decoders) >= MAX_KEPT_DECODERS:
+            self._decoders.clear()
+        self._decoders[model, revision, min_score] = decoder
+        return decoder
 
     async def _decoder(
         self, model: str, revision: str | None, min_score: float | None
