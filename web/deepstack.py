@@ -54,7 +54,9 @@ class DeepStackRoutes:
             raise RequestError("send a multipart form with the picture as the file `image`")
         min_score = _min_confidence(form.get("min_confidence"))
         reading = await self._context.read_file(model, form["image"], min_score)
-        predictions = list(map(_prediction, objects_in(reading.result, model)))
+        objects = objects_in(reading.result, model)
+        # A user's own task is not told of `min_score`.
+        predictions = [_prediction(found) for found in objects if found.score >= (min_score or 0)]
         reply: dict[str, Any] = {"success": True, "inferenceMs": round(1000 * reading.run_s)}
         if min_score is None and len(predictions) > MAX_UNASKED_PREDICTIONS:
             reply["message"] = (

@@ -21,6 +21,7 @@ from placerd.pipeline.protocol.codecs import Array
 from placerd.support.addresses import format_address
 from placerd.web import frigate_messages as messages
 from placerd.web.errors import NotNowError, RefusedError
+from placerd.web.frigate_labels import FrigateLabels
 from placerd.web.listening import listen_patiently
 from placerd.web.parent import Parent, run_as_child
 from placerd.web.picture_reader import PictureReader, objects_in
@@ -53,6 +54,7 @@ class FrigateServer:
         self._timeout_s = settings.timeout_ms / 1000
         self._pictures = PictureReader(WorkerClient(settings.frame_socket))
         self._problems = ProblemList(parent)
+        self._labels = FrigateLabels(self._timeout_s)
         self._were_late: collections.deque[bool] = collections.deque(maxlen=RECENT_FRAMES)
         self._last_run_s = 0.0
         self._frames: dict[asyncio.Task[None], tuple[int, int]] = {}
@@ -79,6 +81,7 @@ class FrigateServer:
         try:
             header = messages.read_header(parts[2].buffer)
             if header.model_data or header.model_request:
+                self._labels.note_greeting(time.monotonic())
                 reply = messages.UPLOAD_REFUSED if header.model_data else messages.MODEL_READY
                 await self._reply(address, reply)
                 return
@@ -89,6 +92,7 @@ class FrigateServer:
             await self._reply(address, messages.NO_DETECTIONS)
             return
         self._problems.end("misfit")
+        self._labels.note_frame(time.monotonic())
         held_bytes = sum(size_bytes for _, size_bytes in self._frames.values())
         if len(self._frames) >= MAX_FRAMES or held_bytes + pixels.nbytes > MAX_FRAME_BYTES:
             self._note_timing(late=True)
@@ -121,6 +125,7 @@ class FrigateServer:
         max_wait_s = max(self._timeout_s - self._last_run_s, MIN_WAIT_SHARE * self._timeout_s)
         reading = await self._pictures.read(model, pixels, size, max_wait_s=max_wait_s)
         self._last_run_s = reading.run_s
+        self._check_labels(model, reading.labels)
         if size == reading.input_size:
             self._problems.end("size")
         else:
@@ -134,8 +139,21 @@ class FrigateServer:
             )
         return messages.write_detections(objects_in(reading.result, model), size)
 
+    def _check_labels(self, model: str, labels: dict[int, str]) -> None:
+        if self._labels.match(labels):
+            self._problems.end("labels")
+        else:
+            self._problems.note(
+                "labels",
+                f"The classes of the model {model} have changed since Frigate started, "
+                "so Frigate gives objects the wrong names.",
+                "Save the new classes in Frigate's `labelmap_path`, and restart Frigate.",
+                code="frigate",
+            )
+
     def _note_timing(self, *, late: bool) -> None:
-        if not self._parent.order.ready_models:
+        ready = self._parent.order.ready_models
+        if not ready or self._settings.model not in (None, *ready):
             return  # The status already says that the model is loading, or why it cannot run.
         self._were_late.append(late)
         if sum(self._were_late) < MAX_LATE_FRAMES:

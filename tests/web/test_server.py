@@ -47,6 +47,10 @@ ODD_NAME = "größe {1}"
 ODD_PATH = "gr%C3%B6%C3%9Fe%20%7B1%7D"
 INFER = f"/v2/models/{ODD_PATH}/infer"
 FRIGATE_TIMEOUT_MS = 20_000
+OWN_TASK = """
+def read(outputs, picture):
+    return [{"class": 0, "label": "cow", "score": s, "box": [0, 0, 9, 9]} for s in (0.3, 0.8)]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,17 +64,21 @@ def node():
             for n in range(30)
         ]
         crowd_notes = detectors.notes(end2end=True)
+        (folder / "task.py").write_text(OWN_TASK)
         files = {
             "default": colour_finder(folder / "finder.onnx"),
+            "own": colour_finder(folder / "own.onnx"),
             ODD_NAME: models.tiny_cnn(folder / "cnn.onnx"),
             "double": models.uncuttable(folder / "double.onnx"),
             "crowd": detectors.save_model(
                 folder / "crowd.onnx", [detectors.final(40, crowd)], crowd_notes
             ),
         }
+        listed = {name: {"file": file} for name, file in files.items()}
+        listed["own"]["task"] = f"{folder / 'task.py'}:read"
         node = cluster.node(
             "pi",
-            models={name: {"file": file} for name, file in files.items()},
+            models=listed,
             sources={"door": {"uri": folder / "door", "model": "default"}},
             http={"listen": address()},
             frigate={"listen": address(), "timeout_ms": FRIGATE_TIMEOUT_MS},
@@ -216,6 +224,11 @@ class TestDeepStack:
         whole = http.detect("custom/crowd", image=SCENE, min_confidence=0.4).json["predictions"]
         assert (len(whole), capped["predictions"]) == (30, whole[:20])
         assert "20 of 30" in capped["message"]
+
+    @pytest.mark.parametrize(("least", "scores"), [(0.3, [0.8, 0.3]), (0.5, [0.8])])
+    def test_min_confidence_holds_for_a_users_own_task(self, http, least, scores):
+        reply = http.detect("custom/own", image=SCENE, min_confidence=least).json
+        assert [found["confidence"] for found in reply["predictions"]] == scores
 
     def test_the_models_are_listed(self, node, http):
         assert set(http.ask("/v1/vision/custom/list", b"").json["models"]) == set(node.files)
@@ -442,8 +455,10 @@ def test_a_request_outlives_the_worker(node, http):
         works.result()
 
 
-def test_after_a_swap_the_labels_are_the_new_models(node, http):
+def test_after_a_swap_the_labels_are_the_new_models(node, http, frigate):
     assert_works(http.wait())
+    assert frigate.detect(FRAME).any()
+    assert "labelmap_path" not in str(node.status()["problems"])
     colour_finder(node.files["default"], names=("rot", "blau"), size=(64, 64))
     node.command("reload")
 
@@ -453,6 +468,15 @@ def test_after_a_swap_the_labels_are_the_new_models(node, http):
         return found["label"]
 
     wait_for(lambda: label() == "rot")
+    box = frigate.detect(FRAME)[0, 2:]
+    assert box == pytest.approx([48 / 96, 16 / 128, 72 / 96, 64 / 128], abs=0.02)
+    node.wait_until(lambda status: "labelmap_path" in str(status["problems"]))
+
+    colour_finder(node.files["default"])
+    node.command("reload")
+    wait_for(lambda: label() == "red")
+    frigate.detect(FRAME)
+    node.wait_until(lambda status: "labelmap_path" not in str(status["problems"]))
 
 
 def test_outputs_that_never_decode_show_in_the_status_until_one_does(node, http):
