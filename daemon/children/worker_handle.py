@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from placerd.core.plan import Span
 from placerd.core.problem import Problem
 from placerd.daemon.children.engine_crashes import EngineCrashes
+from placerd.daemon.children.guest_crashes import GuestCrashes
 from placerd.daemon.children.model_records import ModelRecord, Succession
 from placerd.daemon.children.stage_crashes import StageCrashes
 from placerd.daemon.children.worker_health import WorkerHealth
@@ -56,6 +57,7 @@ class WorkerHandle:
         self._succession = Succession()
         self._crashes = StageCrashes()
         self._engine_crashes = EngineCrashes()
+        self._guest_crashes = GuestCrashes()
         self._health = WorkerHealth()
         self._stuck: str | None = None
         self._wake = wake
@@ -115,7 +117,9 @@ class WorkerHandle:
             record.wanted = orders.models[name].settings
         if self._succession.note_names(orders.models):
             self.child.settings = self._succession.brief(self._settings)
-        self.child.order(replace(orders, suspects=self._crashes.suspects(time.monotonic())))
+        now_s = time.monotonic()
+        suspects, refused = self._crashes.suspects(now_s), self._guest_crashes.refused(now_s)
+        self.child.order(replace(orders, suspects=suspects, refused_guests=refused))
 
     def poll(self, now_s: float) -> list[WorkerReport]:
         """Catch up with the worker, and return its reports since the last call."""
@@ -158,6 +162,7 @@ class WorkerHandle:
         self.child.settings = self._succession.brief(self._settings)
 
     def _digest(self, event: _News, time_s: float) -> None:
+        self._guest_crashes.note(event, time_s)
         match event:
             case WorkerReport():
                 self.report, self.reported_s = event, time_s

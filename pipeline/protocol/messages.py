@@ -138,6 +138,8 @@ class Orders(Struct, frozen=True, kw_only=True):
     """By model id, stages not to build, because they killed earlier workers."""
     suspects: dict[str, tuple[Span, ...]] = {}
     """By model id, stages to build while no frame runs, so that a death has only one cause."""
+    refused_guests: tuple[str, ...] = ()
+    """The ids of other heads' models not to load, because that killed earlier workers."""
 
 
 class Timing(Struct, frozen=True, kw_only=True):
@@ -223,6 +225,12 @@ class ModelLoading(Struct, frozen=True, tag=True):
     settings: ModelSettings
 
 
+class GuestLoading(Struct, frozen=True, tag=True):
+    """Sent before another head's model is opened and timed, and with None when that is over."""
+
+    model_id: str | None
+
+
 class ModelInService(Struct, frozen=True, tag=True):
     """From now on, this revision takes the frames for this name."""
 
@@ -264,4 +272,4 @@ class RunStuck(Struct, frozen=True, tag=True):
 
 
 ModelEvent = ModelLoading | ModelInService | ModelRefused | Profiled
-WorkerEvent = WorkerReport | ModelEvent | Trying | Survived | RunStuck
+WorkerEvent = WorkerReport | ModelEvent | GuestLoading | Trying | Survived | RunStuck

@@ -48,6 +48,8 @@ class WorkerContext:
         self.compute = ThreadPool("compute", self.allowance)
         # Frames that leave whole are encoded here, so as not to queue behind those that stay.
         self.coder = ThreadPool("coder", self.allowance)
+        self.loading = asyncio.Lock()
+        """Models load one at a time: each sees the memory left, and a crash has one cause."""
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loads = 0
 

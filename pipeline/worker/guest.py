@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Span
 from placerd.pipeline.link.link import PeerLink
+from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.profiling import profiler
 from placerd.pipeline.protocol.link_messages import ModelOffer, Want
-from placerd.pipeline.protocol.messages import ModelStatus, Timing
+from placerd.pipeline.protocol.messages import GuestLoading, ModelStatus, Timing
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.loaded_model import LoadedModel
 from placerd.pipeline.runtime.model_transfer import Download
@@ -48,7 +49,9 @@ class Guest:
     @property
     def status(self) -> ModelStatus:
         if self.model is None:
-            return ModelStatus(model_id=self.offer.model_id, error=self._error)
+            return ModelStatus(
+                model_id=self.offer.model_id, name=self.offer.name, error=self._error
+            )
         status = self.model.status
         failed = status.failed_spans + self._denied
         return replace(status, name=self.offer.name, timing=self._timing, failed_spans=failed)
@@ -110,8 +113,19 @@ class Guest:
             await asyncio.sleep(delay_s)
 
     async def _load(self) -> None:
-        context, settings, offer = self._context, self._context.settings, self.offer
+        context = self._context
         await self._fetch()
+        async with context.loading:
+            if self.offer.model_id in context.orders.refused_guests:
+                raise ModelError("loading it keeps ending the worker, so it is left out for now")
+            context.emit(GuestLoading(self.offer.model_id))
+            try:
+                await self._open()
+            finally:
+                context.emit(GuestLoading(None))
+
+    async def _open(self) -> None:
+        context, settings, offer = self._context, self._context.settings, self.offer
         graph = await context.load(lambda: context.store.open(offer.model_id, offer.input_shapes))
         context.check_timeable(offer.model_id)
         if offer.compute_precision == "exact":  # These are the head's results.

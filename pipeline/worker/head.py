@@ -122,7 +122,7 @@ class HeadWorker:
         """A model has come into service, has been refused, or has been let go."""
         self._tell_others()
         self._context.report_soon()
-        if not self._parts.loading.locked():
+        if not self._context.loading.locked():
             tenants = (tenant for model in self._models.values() for tenant in model.tenants)
             earlier = self._context.settings.revisions
             # After a restart, those that have yet to be loaded again are still this node's own.

@@ -144,7 +144,7 @@ class NamedModel:
 
     async def _attempt(self, settings: ModelSettings, earlier: Revision | None = None) -> None:
         context, self._refusal = self._parts.context, None
-        async with self._parts.loading:
+        async with context.loading:
             try:
                 tenant = await (self._load_again(earlier) if earlier else self._load(settings))
             except (PlacerdError, OSError, MemoryError) as error:

@@ -45,8 +45,6 @@ class HeadParts:
     listener: ClientListener
     offers: Offers
     far_links: FarLinks = field(default_factory=FarLinks)
-    loading: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Models load one at a time, so that each sees the memory left, and a crash has one cause."""
 
 
 class Tenant:
