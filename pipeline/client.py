@@ -25,8 +25,8 @@ class Client:
     """Runs frames through a model of the placerd daemon on this machine.
 
     `model` is a name from the config's `models`. None means `default`, or the only model.
-    Any number of threads may share one client. A frame is kept until it is answered, and sent
-    again if the daemon or its worker restarts. `timeout_s` is per frame; None waits for ever.
+    Threads and forked processes may share one client. A frame is kept until it is answered, and
+    sent again if the daemon or its worker restarts. `timeout_s` is per frame; None waits for ever.
     A client that is dropped without `close` hangs up when it is collected.
     """
 
@@ -45,6 +45,7 @@ class Client:
         self._new_session = functools.partial(Session, os.fspath(path), timeout_s, model=model)
         self._lock = threading.Lock()
         self._closed = False
+        self._pid = os.getpid()
         # Each call in progress has a session to itself, so no caller waits on another's order.
         self._idle = [self._new_session(connect_now=True)]
         self._busy: set[Session] = set()
@@ -116,6 +117,7 @@ class Client:
 
     def close(self) -> None:
         """Hang up. Calls in progress on other threads raise `UnavailableError`."""
+        self._leave_parents_sessions()
         with self._lock:
             self._closed = True
             sessions = [*self._idle, *self._busy]
@@ -133,7 +135,17 @@ class Client:
         finally:
             self._give_back(session, reusable=False)
 
+    def _leave_parents_sessions(self) -> None:
+        """After a fork. Processes that shared a connection would get each other's results."""
+        if self._pid != os.getpid():
+            # Another of the parent's threads may have held the lock, or a busy session's.
+            self._lock, self._busy = threading.Lock(), set()
+            _close_all(self._idle)
+            self._idle.clear()
+            self._pid = os.getpid()
+
     def _borrow(self) -> Session:
+        self._leave_parents_sessions()
         with self._lock:
             if self._closed:
                 raise UnavailableError("the client is closed")

@@ -2,6 +2,7 @@ import contextlib
 import io
 import itertools
 import json
+import multiprocessing
 import queue
 import socket
 import subprocess
@@ -77,6 +78,24 @@ def test_threads_can_share_a_client(client, expected):
         assert_all_same(pool.map(client.infer, FRAMES), expected)
     for stream in streams:
         assert_all_same(stream.result(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_processes_that_share_a_client_each_get_their_own_results(node, expected):
+    def ask(index):
+        for _ in range(20):
+            assert_same_outputs(client.infer(FRAMES[index]), expected[index])
+
+    with node.client(timeout_s=10) as client:
+        fork = multiprocessing.get_context("fork").Process
+        children = [fork(target=ask, args=(index,), daemon=True) for index in range(3)]
+        for child in children:
+            child.start()
+        ask(3)
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0, 0, 0]
+        ask(4)
 
 
 def test_a_picture_may_be_a_file_or_its_pixels(client, model, node):
