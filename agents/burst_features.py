@@ -1,7 +1,6 @@
 """The features of version 2: how ready a candidate is for a burst, and whether one is likely."""
 
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -77,11 +76,11 @@ def readiness_of(
     latest_fps = max(planner.load_shape.latest.value, peak_fps / 100)
     most_fps = max(candidate.burst_fps for candidate in candidates)
     others = {name: _others_clock(view) for name, view in nodes.items()}
-    favourite_ceiling = statistics.fmean(_ceilings(candidates[0].plan, observation).values())
+    favourite_ceiling = _mean(_ceilings(candidates[0].plan, observation))
     for candidate in candidates:
         plan, burst_fps = candidate.plan, candidate.burst_fps
         capacity_fps, ceilings = candidate.prediction.capacity_fps, _ceilings(plan, observation)
-        used, mean_ceiling = plan.nodes or {observation.head}, statistics.fmean(ceilings.values())
+        used, mean_ceiling = plan.nodes or {observation.head}, _mean(ceilings)
         stages = (stage for route in plan.routes for stage in route.stages)
         yield Readiness(
             has_warm_route=any(route.share <= STANDBY_SHARE for route in plan.routes),
@@ -154,3 +153,8 @@ def _ceilings(plan: Plan, observation: Observation) -> dict[str, float]:
 
 def _others_clock(view: NodeView) -> float:
     return view.board.spec.clock_ratio(view.others_clocks) if view.others_clocks else 0.0
+
+
+def _mean(by_node: dict[str, float]) -> float:
+    """Importing `statistics` for this would cost the control process 0.3 MB."""
+    return math.fsum(by_node.values()) / len(by_node)

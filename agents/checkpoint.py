@@ -38,7 +38,7 @@ class Checkpoint:
     """Names the weights as `placerd train` left them. Learning in service passes it on."""
 
     @classmethod
-    def untrained(cls, rng: np.random.Generator) -> "Checkpoint":
+    def untrained(cls, rng: "np.random.Generator") -> "Checkpoint":
         return cls(QNetwork.untrained(FEATURE_COUNT, rng))
 
 

@@ -69,8 +69,9 @@ class QNetwork:
     weights: Weights
     normaliser: Normaliser
 
+    # The annotation is quoted, since loading `np.random` would cost the control process 2 MB.
     @classmethod
-    def untrained(cls, feature_count: int, rng: np.random.Generator) -> "QNetwork":
+    def untrained(cls, feature_count: int, rng: "np.random.Generator") -> "QNetwork":
         shapes = weight_shapes(feature_count)
         weights = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         for name in ("first.weight", "second.weight"):

@@ -94,6 +94,17 @@ def test_deciding_and_supervising_a_learner_need_no_torch():
     subprocess.run([sys.executable, "-P", "-c", code], check=True)
 
 
+def test_a_control_process_that_only_decides_loads_no_large_module_that_it_does_not_use():
+    code = (
+        "import sys, numpy; before = set(sys.modules);"
+        "import placerd.daemon.service, placerd.agents.dqn; print(*set(sys.modules) - before)"
+    )
+
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+
+    assert not {"numpy.random", "statistics", "asyncio", "onnx", "PIL"}.intersection(loaded)
+
+
 @pytest.mark.parametrize("objective", ["throughput", *slow("latency"), "energy"])
 @pytest.mark.parametrize("fps", [0.0, 8.0], ids=["idle", "steady"])
 def test_once_settled_the_plan_changes_at_most_once_a_minute(objective, fps):
