@@ -144,13 +144,16 @@ fuzz: $(DEV) ## Many more random inputs for the parsers and decoders
 .PHONY: bench-serving
 .PHONY: bench-race bench-swaps bench-turns bench-video bench-cameras
 .PHONY: bench bench-split bench-codecs bench-idle bench-startup bench-fleet bench-decision
-.PHONY: bench-decoding bench-quantize
+.PHONY: bench-decoding bench-quantize bench-one-board
 .PHONY: bench-bursts bench-evaluate bench-learning bench-headroom bench-tables bench-fit
 
 bench: system-packages $(DEV) $(EXPORTER) ## The pipeline against its rivals, and the codecs
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.codec_quality --frames 50)
 	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.pipeline $(ARGS)
-	$(if $(ARGS),,$(MAKE) bench-serving bench-video bench-cameras)
+	$(if $(ARGS),,$(MAKE) -k bench-one-board bench-serving bench-video bench-cameras bench-quantize)
+
+bench-one-board: system-packages $(DEV) $(EXPORTER) ## One node's speed and memory at default settings
+	PLACERD_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(BIN)/python -m benchmarks.one_board $(ARGS)
 
 bench-split: system-packages $(DEV) ## Only ResNet-18 on two nodes against one
 	$(BIN)/python -m benchmarks.pipeline --parts split $(ARGS)

@@ -5,6 +5,7 @@ counts against placerd. Needs an idle machine. Exits with 1 if a target is misse
 """
 
 import argparse
+import compileall
 import contextlib
 import importlib.util
 import itertools
@@ -12,6 +13,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -22,6 +24,7 @@ from benchmarks.pipeline import model_path
 from benchmarks.pipeline_rivals import Rival
 from benchmarks.pipeline_rounds import client_fps, compare, interleave, verdict
 from benchmarks.pipeline_testbed import CORES, PICTURES
+from benchmarks.video import wait_for_engines
 from placerd.pipeline import Client
 from tests.compat import versions
 from tests.support import ultralytics_exports
@@ -55,7 +58,7 @@ def start_node(cluster, path, version=None):
     node = (version or versions.present()).node(cluster, "head", board=None, **sections)
     node.wait_for_peers(timeout_s=300)
     if version is None:
-        node.wait_until(lambda status: not status["models"]["default"]["engine"]["is_racing"])
+        wait_for_engines(node)
     return node
 
 
@@ -147,6 +150,9 @@ def resident_mb(version):
 
 def memory():
     print(" ResNet-18's memory, against release 0.1.0")
+    # As pip has done for the release. A process that compiles its own source keeps 1 MB more.
+    for package in ("agents", "cli", "controllers", "core", "daemon", "pipeline", "support"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     now, before = resident_mb(None), resident_mb(versions.release())
     for process, now_mb, before_mb, target in zip(
         ("worker", "control"), now, before, (1.3, 1.0), strict=True
