@@ -1,7 +1,6 @@
 """Loads config.yaml and the environment's overrides. Each mistake is named with its place."""
 
 import contextlib
-import difflib
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -23,6 +22,7 @@ from placerd.daemon.config.values import (
     DECIMAL_COMMA_FIX,
     BadValueError,
     check_size,
+    closest,
     is_null,
     read_value,
     suggest,
@@ -127,7 +127,7 @@ class _Draft:
     def read_environment(self, environ: Mapping[str, str]) -> None:
         for variable in sorted(name for name in environ if name.startswith(_VARIABLE_PREFIXES)):
             if variable not in _VARIABLES:
-                [meant] = difflib.get_close_matches(variable, _VARIABLES, n=1, cutoff=0)
+                [meant] = closest(variable, _VARIABLES, cutoff=0)
                 self.errors.append(f"${variable}: names no config key; did you mean {meant}?")
                 continue
             try:

@@ -4,7 +4,6 @@ Going by the schema, not by how the value looks, is what keeps `id: 007` and `co
 and makes `port: "1883"` a number.
 """
 
-import difflib
 import math
 import re
 from collections.abc import Iterable
@@ -35,12 +34,19 @@ def quote(text: str) -> str:
     return repr((shown(text, outline=True) if may_hold_password(text) else text)[:80])
 
 
+def closest(word: str, known: Iterable[str], *, cutoff: float) -> list[str]:
+    """The most similar of `known`, if any is similar enough."""
+    import difflib  # A daemon whose config is right never needs its 0.2 MB.
+
+    return difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The likeliest of `known` as a question, or else all of them."""
     choices = list(known)
     plain = word.lower().replace("-", "_")
     close = [choice for choice in choices if choice.startswith(f"{plain}_")]
-    close += difflib.get_close_matches(plain, choices, n=1, cutoff=0.7)
+    close += closest(plain, choices, cutoff=0.7)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"
 
 

@@ -102,7 +102,9 @@ def test_a_control_process_that_only_decides_loads_no_large_module_that_it_does_
 
     loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
 
-    assert not {"numpy.random", "statistics", "asyncio", "onnx", "PIL"}.intersection(loaded)
+    assert not {"numpy.random", "statistics", "difflib", "asyncio", "onnx", "PIL"}.intersection(
+        loaded
+    )
 
 
 @pytest.mark.parametrize("objective", ["throughput", *slow("latency"), "energy"])
