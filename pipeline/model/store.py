@@ -72,8 +72,10 @@ class ModelStore:
         return model_id
 
     def own_only(self, model_ids: Collection[str]) -> None:
-        """The node's other models have been swapped out or removed, and may be dropped."""
+        """Keep these, loaded or not. Others have been swapped out or removed, and may go."""
         with self._lock:
+            for model_id in model_ids:
+                self._own_names.setdefault(model_id, model_id[:12])
             for model_id in self._own_names.keys() - set(model_ids):
                 del self._own_names[model_id]
                 if unsaved := self._unsaved.pop(model_id, None):

@@ -44,6 +44,8 @@ class Worker:
         self._context = WorkerContext(
             settings, self._peer_links, emit=channel.send, report_soon=self._report_due.set
         )
+        # Until it is loaded again, the stored copy may be all that is left of a model in service.
+        self._context.store.own_only([each.model_id for each in settings.revisions.values()])
         self._head = HeadWorker(self._context)
         self._service = PeerService(self._context)
 

@@ -271,6 +271,15 @@ def test_the_least_recently_used_model_goes_first_and_the_own_one_never(head, pa
     assert_runs_like(dropped_while_open, tmp_path / "a.onnx")
 
 
+def test_a_new_worker_keeps_an_own_model_that_it_has_yet_to_load_again(path, tmp_path):
+    earlier = ModelStore(tmp_path / "small", 100).add(path)
+    path.unlink()
+    store = ModelStore(tmp_path / "small", 100)
+    store.own_only([earlier])
+    store.add(tiny_cnn(tmp_path / "other.onnx", seed=1))
+    assert store.add(path, loaded_id=earlier) == earlier
+
+
 def test_the_limit_refuses_another_nodes_model_but_not_the_own(head, path, tmp_path):
     store = ModelStore(tmp_path / "small", 100)
     with pytest.raises(ModelError, match=r"pipeline\.model_cache_mb"):
