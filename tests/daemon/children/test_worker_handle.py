@@ -1,9 +1,18 @@
 import time
 
+import pytest
+
 from placerd.core.observation import Traffic
 from placerd.daemon.children import worker_handle
+from placerd.daemon.children.model_records import ModelRecord
 from placerd.daemon.children.worker_handle import HUNG_AFTER_S, WorkerHandle
-from placerd.pipeline.protocol.messages import ModelReport, WorkerReport, WorkerSettings
+from placerd.pipeline.protocol.messages import (
+    ModelReport,
+    ModelSettings,
+    Revision,
+    WorkerReport,
+    WorkerSettings,
+)
 
 
 class SilentChild:
@@ -35,3 +44,13 @@ def test_only_a_backlog_that_is_new_wakes_the_agent(tmp_path):
         worker._collect(WorkerReport(models={"default": report}))
         woken.append(bool(wakes))
     assert woken[1:] == [False, True, False, False, True]
+
+
+@pytest.mark.parametrize(("own_id", "is_problem"), [(None, True), ("bad", True), ("good", False)])
+def test_a_ban_is_a_heads_problem_only_if_it_is_on_a_model_of_its_own(own_id, is_problem):
+    worker = WorkerHandle(WorkerSettings(node="a", state_dir=""), wake=lambda: None)
+    worker.banned = lambda _now_s: {"bad": ((0, 4),)}
+    if own_id:
+        record = worker.models["default"] = ModelRecord()
+        record.revision = Revision(id="1", settings=ModelSettings(path="a"), model_id=own_id)
+    assert bool(worker.problems) == is_problem
