@@ -3,7 +3,8 @@
 import asyncio
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
@@ -279,7 +280,8 @@ class ClientListener:
         """Let a frame in, refuse it, or queue it, from its header alone."""
         if not self._settle(caller, header, body_bytes, in_turn=not self._queue):
             caller.announced = (header, body_bytes)
-            self._queue.append(caller)
+            names = [waiting.model_name for waiting in self._queue]
+            self._queue.insert(place_in_turn(names, caller.model_name), caller)
 
     def end_arrival(self, caller: Caller) -> None:
         self._memory.arriving_bytes -= caller.arriving_bytes
@@ -357,3 +359,17 @@ class ClientListener:
             idlest.close("it was idle, and another client needed its place")
             self._callers.discard(idlest)
         return bool(idle)
+
+
+def place_in_turn(queued: Sequence[str | None], model: str | None) -> int:
+    """Where a frame joins those of the models in `queued`, so that models take turns.
+
+    Otherwise a flood for a slow or capped model would hold up every other until it had drained.
+    """
+    own_frames = queued.count(model)
+    passed: Counter[str | None] = Counter()
+    for index, name in enumerate(queued):
+        passed[name] += 1
+        if passed[name] > own_frames + 1 and passed[model] == own_frames:
+            return index
+    return len(queued)

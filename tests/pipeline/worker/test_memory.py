@@ -165,6 +165,17 @@ def test_waiting_frames_keep_to_their_budget_and_are_all_served(doubler):
     assert 8 * MIB <= doubler.most_held_bytes <= ROOM_BYTES / 4
 
 
+@pytest.mark.parametrize(
+    ("arrivals", "turns"),
+    [("aaa", "aaa"), ("aaaab", "abaaa"), ("aaaabbcb", "abcababa"), ("abbba", "abbab")],
+)
+def test_models_take_turns_among_the_frames_that_wait_for_memory(arrivals, turns):
+    queued = []
+    for model in arrivals:
+        queued.insert(callers.place_in_turn(queued, model), model)
+    assert "".join(queued) == turns
+
+
 def test_a_picture_that_fits_only_alone_is_served_once_the_others_have_gone(cnn):
     picture = hostile.flat_png(2700, 2700, "RGB")
     needed_bytes = decoding_bytes(np.frombuffer(picture, np.uint8), at_least=(32, 32))
