@@ -8,7 +8,7 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,10 @@ from placerd.pipeline.client_errors import FrameError, FrameTimeoutError, Unavai
 from placerd.pipeline.protocol import wire_arrays
 from placerd.pipeline.protocol.wire import (
     SEND_BUFFER_BYTES,
-    Buffer,
     Inbox,
     Message,
     Outbox,
     WireError,
-    size_of,
 )
 from placerd.pipeline.protocol.wire_arrays import Tensors
 
@@ -55,7 +53,7 @@ Answer = Outputs | FrameError
 @dataclass(slots=True)
 class _Frame:
     header: bytes = b""
-    body: Sequence[Buffer] = ()
+    body: bytes = b""
     kept_bytes: int = 0
     deadline_s: float = math.inf
     sent: bool = False
@@ -111,17 +109,16 @@ class Session:
         except WireError as error:
             self.reject(str(error))
             return
-        if self._has_reader:
-            # A copy, because a camera may reuse its buffer before the frame has to be sent again.
-            buffers = [b"".join(buffers)]  # type: ignore[arg-type]
-        self.request({**self._kind, "arrays": layout}, buffers)
+        # A copy, because a camera may reuse its buffer before the frame has to be sent again.
+        body = b"".join(buffers)  # type: ignore[arg-type]
+        self.request({**self._kind, "arrays": layout}, body)
 
-    def request(self, fields: Mapping[str, Any], body: Sequence[Buffer] = ()) -> None:
+    def request(self, fields: Mapping[str, Any], body: bytes = b"") -> None:
         frame_id = next(self._ids)
         header = json.dumps({**fields, "id": frame_id}).encode()
         with self._lock:
             deadline_s = time.monotonic() + self._timeout_s
-            self._add(frame_id, _Frame(header, body, size_of(body), deadline_s))
+            self._add(frame_id, _Frame(header, body, len(body), deadline_s))
             self._write()
             if self._outbox or not self._socket:
                 self._wake()
@@ -284,7 +281,7 @@ class Session:
         try:
             self._outbox.write(self._socket)
             while frame := self._next_to_send():
-                self._outbox.put(frame.header, frame.body)
+                self._outbox.put(frame.header, [frame.body])
                 self._outbox.write(self._socket)
         except OSError:
             # Full or broken. Reading tells which, and first finds the worker's last words.
@@ -319,7 +316,7 @@ class Session:
             self._answer(frame, FrameError(header["reason"]))
 
     def _answer(self, frame: _Frame, answer: Answer) -> None:
-        frame.answer, frame.body = answer, ()
+        frame.answer, frame.body = answer, b""
         self._answered.notify()
 
     def _lose_connection(self) -> None:
