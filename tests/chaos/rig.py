@@ -222,7 +222,7 @@ class Rig(contextlib.ExitStack):
     def check_that_each_picture_was_published_once(self):
         counts = self.head.status()["sources"]["default"]["frames"]
         pictures = len(list(self.pictures.iterdir()))
-        assert counts == {"published": pictures, "failed": 0, "dropped": 0, "lost": 0}
+        assert counts == {"published": pictures, "failed": 0, "dropped": 0, "lost": 0, "still": 0}
 
     def _stored_model(self, name):
         """An earlier fault may have left the node without one, until its worker restarts."""
