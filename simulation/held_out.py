@@ -144,6 +144,7 @@ def evaluation_scenarios(
     workloads: Sequence[Workload] = (),
     loads: Sequence[Trace] = (),
     load_peak_ratio: float = LOAD_PEAK_RATIO,
+    duration_s: float = DURATION_S,
 ) -> tuple[Scenario, ...]:
     """One for each case. Traces, workloads and loads take the place of the built-in ones.
 
@@ -172,14 +173,20 @@ def evaluation_scenarios(
             nodes=(case.head, *peers),
             offered_fps=SATURATING if objective == "throughput" else Trace.constant(camera_fps),
             temperature_limit_c=case.limit_c,
-            duration_s=DURATION_S,
+            duration_s=duration_s,
         )
         if loads:
             replayed = with_peak(loads[(seed + index) % len(loads)], load_peak_ratio * head_fps)
-            offered = _entered_at_random(replayed, rng) if seed else replayed
+            offered = _entered_at_random(replayed, rng) if seed else _entered(replayed, duration_s)
             scenario = replace(scenario, offered_fps=offered, latency_from_arrival=True)
         scenarios.append(scenario)
     return tuple(scenarios)
+
+
+def _entered(load: Trace, duration_s: float) -> Trace:
+    """At its start, or at its first frames if the run would otherwise be empty."""
+    first = int(np.flatnonzero(load.values)[0])
+    return load if load.starts_s[first] < duration_s else load.from_sample(first)
 
 
 def _entered_at_random(load: Trace, rng: np.random.Generator) -> Trace:

@@ -45,7 +45,10 @@ def peak_fps(load: Trace) -> float:
     frames = np.concatenate(([0.0], np.cumsum(np.diff(edges_s) * load.values)))
     seconds = np.arange(math.ceil(load.length_s) + 1)
     by_second = np.diff(np.interp(seconds, edges_s, frames))
-    return float(np.quantile(by_second, PEAK_QUANTILE) or by_second.max())
+    # Between a silent second and a busy one, the quantile is a rate that the load never has.
+    if not np.quantile(by_second, PEAK_QUANTILE, method="lower"):
+        return float(by_second.max())
+    return float(np.quantile(by_second, PEAK_QUANTILE))
 
 
 def with_peak(load: Trace, fps: float) -> Trace:

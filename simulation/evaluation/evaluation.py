@@ -175,8 +175,9 @@ def _rounds(settings: EvaluationSettings) -> Iterator[tuple[Scenario, int]]:
             workloads=workloads,
             loads=held_out_loads(seed) if built_in else recorded,
             load_peak_ratio=settings.load_peak_ratio or LOAD_PEAK_RATIO,
+            duration_s=settings.duration_s,
         ):
-            yield replace(scenario, duration_s=settings.duration_s), seed
+            yield scenario, seed
 
 
 def _table_workloads(path: Path) -> list[Workload]:

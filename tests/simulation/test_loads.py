@@ -46,9 +46,10 @@ def test_a_load_that_could_be_misread_is_refused(tmp_path, rows, cause):
         (Trace.evenly([1] * 900 + [10] * 99 + [1000]), 10),
         (Trace.evenly([8, 0] * 50, step_s=0.5), 4),
         (Trace.evenly([0] * 999 + [5]), 5),
+        (Trace.evenly([0] * 594 + [5] * 6), 5),
         (Trace.constant(3), 3),
     ],
-    ids=["an outlier", "half seconds", "one busy second", "one row"],
+    ids=["an outlier", "half seconds", "one busy second", "one visit in ten minutes", "one row"],
 )
 def test_the_peak_is_the_99th_percentile_second(load, fps):
     assert peak_fps(load) == pytest.approx(fps)
@@ -70,3 +71,11 @@ def test_a_load_replaces_each_scenarios_own_and_its_target():
         head_fps = scenario.workload.capacity_fps(scenario.nodes[0].kind)
         assert peak_fps(scenario.offered_fps) == pytest.approx(2 * head_fps, rel=0.1)
         assert scenario.goal.target_fps is None
+
+
+@pytest.mark.parametrize(("duration_s", "starts_quietly"), [(180, False), (300, True)])
+def test_a_recording_that_starts_quietly_gives_no_empty_run(duration_s, starts_quietly):
+    load = Trace.evenly([0] * 200 + [5] * 20 + [0] * 380)
+    for scenario in evaluation_scenarios("energy", 0, loads=[load], duration_s=duration_s):
+        assert scenario.offered_fps.mean(0, scenario.duration_s) > 0
+        assert (scenario.offered_fps.at(0) == 0) == starts_quietly
