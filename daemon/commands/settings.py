@@ -139,6 +139,7 @@ class Settings:
         is_everything = model is None and len(keys) == len(SET_KEYS)
         if len(keys) < len(SET_KEYS):
             _check_scope(keys, model)
+            self._check_own(keys, model)
         if is_everything or not self._stored.problem:
             self._stored.save(_without(self._stored.changes, keys, model))
         self._changes = _without(self._changes, keys, model)
@@ -158,6 +159,14 @@ class Settings:
 
     def expire_pins(self, now_s: float) -> None:
         self._pins = {key: pinned for key, pinned in self._pins.items() if now_s < pinned.ends_s}
+
+    def _check_own(self, keys: Collection[str], model: str | None) -> None:
+        """Taking from one model what was set for all would seem to work, and change nothing."""
+        own = self._changes.get(model, {}) | self._stored.changes.get(model, {})
+        if for_all := [
+            key for key in self._changes.get(None, {}) if key in keys and key not in own
+        ]:
+            raise PlacerdError(f"{for_all[0]} was set for every model; leave `model` out")
 
     def _stored_for(self, models: Collection[str | None]) -> Changes:
         return {model: keys for model, keys in self._stored.changes.items() if model in models}

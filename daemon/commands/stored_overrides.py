@@ -10,7 +10,8 @@ from msgspec import Struct
 from placerd.core.errors import PlacerdError
 from placerd.core.names import BUILT_IN_POLICIES
 from placerd.core.problem import Problem
-from placerd.daemon.commands.commands import Set, given_keys
+from placerd.daemon.commands.commands import SET_KEYS, Set, given_keys
+from placerd.daemon.commands.limits import BOARD_KEYS
 from placerd.support.files import replacing
 
 FILE_NAME = "overrides.json"
@@ -24,7 +25,7 @@ class _Versioned(Struct):
     version: int
 
 
-class _Content(_Versioned):
+class _Content(_Versioned, forbid_unknown_fields=True):
     node: dict[str, Any] = {}
     models: dict[str, dict[str, Any]] = {}
 
@@ -77,10 +78,14 @@ def _decode(file: bytes) -> Changes:
         raise ValueError(f"it has format {version}, and this placerd reads {FORMAT_VERSION}")
     content = msgspec.json.decode(text, type=_Content)
     stored = [(None, content.node), *content.models.items()]
-    return {model: _checked(keys) for model, keys in stored if keys}
+    return {model: _checked(keys, model) for model, keys in stored if keys}
 
 
-def _checked(keys: dict[str, Any]) -> dict[str, Any]:
+def _checked(keys: dict[str, Any], model: str | None) -> dict[str, Any]:
+    for key in keys:
+        if key not in SET_KEYS or (model is not None and key in BOARD_KEYS):
+            place = "node" if model is None else "a model"
+            raise ValueError(f"{key[:64]!r} cannot be set under {place}")
     if keys.get("policy", "dqn") not in BUILT_IN_POLICIES:
         raise ValueError("its policy is not a built-in one")
     return given_keys(msgspec.convert(keys, Set))

@@ -90,6 +90,9 @@ def test_a_saved_cap_waits_for_a_model_that_is_out_of_the_config(tmp_path):
         b'{"version": 2, "caps": []}',
         b'{"version": 1, "node": {"max_power_w": -1}}',
         b'{"version": 1, "node": {"policy": "mine.py:Mine"}}',
+        b'{"version": 1, "max_power_w": 4}',
+        b'{"version": 1, "node": {"model": "birds", "max_fps": 2}}',
+        b'{"version": 1, "models": {"birds": {"max_power_w": 4}}}',
     ],
 )
 def test_a_file_that_cannot_be_read_is_a_problem_and_is_kept(tmp_path, content):
@@ -114,3 +117,13 @@ def test_a_cap_that_cannot_be_saved_is_refused_whole(tmp_path):
 def test_unset_names_the_keys_that_it_takes(tmp_path):
     with pytest.raises(PlacerdError, match=r"max_power_w.*not 'max_watts'"):
         start(tmp_path).unset({"max_watts"}, None)
+
+
+def test_unset_does_not_pretend_to_free_one_model_of_a_cap_on_all(tmp_path):
+    settings = start(tmp_path)
+    change(settings, max_fps=3)
+    with pytest.raises(PlacerdError, match="max_fps was set for every model"):
+        settings.unset({"max_fps"}, "birds")
+    change(settings, max_fps=1, model="birds")
+    settings.unset({"max_fps"}, "birds")
+    assert settings.max_fps("birds") == 3
