@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from placerd.daemon.commands.control_socket import request
 from placerd.pipeline import Client, UnavailableError
 from tests.compat.samples import losses, outline
 from tests.support.boards import limits_khz
@@ -68,6 +69,10 @@ def stage(node, start, end, codec="raw"):
 def pin_cut(head, split, codec="raw"):
     stages = (stage("a", 0, split), stage("b", split, BLOCKS, codec))
     pin_route(head, *(each for each in stages if each["start"] < each["end"]))
+
+
+def takes_pin(head, **pin):
+    return request(head.control_socket, {"command": "pin", **pin})["ok"]
 
 
 def infer_on_peer(mixed, frame):
@@ -221,12 +226,14 @@ def test_an_old_peer_works_on_one_of_several_models_and_follows_its_swap(old, ne
         pair = SimpleNamespace(head=new.node(cluster, "a", models=models))
         pair.peer = old.node(cluster, "b")
         pair.head.wait_until(lambda status: status["ready"])
+        on_peer = [{"stages": [stage("b", 0, BLOCKS)], "share": 1.0}]
         # The weights stay, so the old peer can tell the two revisions apart only by its offers.
         for swaps, mean in enumerate([(0.9, 0.9, 0.9), (0.1, 0.1, 0.1)], 1):
             pair.head.configure(models={"default": {"file": model, "mean": list(mean)}})
             assert reload_and_wait(pair.head, "default")["swaps"] == swaps
-            pair.head.wait_for_peers("b")
-            pin_cut(pair.head, 0)
+            # An old peer names no revision, so it can look ready until it begins to load anew.
+            wait_for(lambda: takes_pin(pair.head, routes=on_peer), what="the old peer")
+            pair.head.wait_until(lambda s: s["plan"] and not losses(on_peer, s["plan"]["routes"]))
             frame = ((pixels(0) / 255 - mean) / STD).transpose(2, 0, 1)[None].astype(np.float32)
             before = computed(pair.peer)
             with Client(pair.head.socket) as client:
