@@ -33,7 +33,7 @@ WAITING_FRAME_RATIO = 0.3
 # A switch is paid for once, and what it gains in this period it mostly gains in the next few too.
 SWITCH_COST_RATIO = 0.25
 # The mean of a load that is nearly always idle would make its every burst an outlier.
-LEAST_MEAN_OVER_PEAK = 0.2
+MIN_MEAN_OVER_PEAK = 0.2
 
 _FROZEN = frozenset((float, int, bool, str, tuple, type(None)))
 
@@ -47,7 +47,7 @@ class Rehearsals:
         scenario = cluster.scenario
         self._goal, load = scenario.goal, scenario.offered_fps
         self._saturating = math.isinf(max(load.values))
-        mean_fps = max(load.mean(0.0, scenario.duration_s), LEAST_MEAN_OVER_PEAK * max(load.values))
+        mean_fps = max(load.mean(0.0, scenario.duration_s), MIN_MEAN_OVER_PEAK * max(load.values))
         self._usual_fps = min(mean_fps, self._goal.target_fps or math.inf) or 1.0
         self._usual_latency_ms = WeightedMean(0.0, prior_weight=0.0, memory=60 * self._usual_fps)
 
