@@ -121,9 +121,9 @@ class Planner:
             self._decision = Decision(model, search, self.tuning, switch_cost=switch_cost)
             search.add_chains(self._decision.proposer.conditions, CHAIN_ROUNDS, self._turn)
             incumbent = observation.pending or observation.plan
-            expected = self._decision.assess(incumbent, "current").prediction
-            if self._settling.holds(model, incumbent, expected):
-                self._decision.settle(expected)
+            current = self._decision.assess(incumbent, "current")
+            if firmness := self._settling.firmness(model, incumbent, current.prediction):
+                self._decision.settle(current, firmness)
         return self._decision
 
     def _switch_cost(self, model: CostModel) -> float:

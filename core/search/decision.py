@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from placerd.core.cost.cost import CostModel, Load
 from placerd.core.cost.node import Level
 from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan, Route
-from placerd.core.prediction import Candidate, Prediction
+from placerd.core.prediction import Candidate
 from placerd.core.search.proposals import SHORT_HORIZON_S, Proposal, Proposer
 from placerd.core.search.readiness import ready_proposals
 from placerd.core.search.scoring import Scorer
@@ -49,9 +51,14 @@ class Decision:
         self._proposals: dict[object, tuple[Candidate, Proposal]] = {}
         self.settled_bonus = 0.0
 
-    def settle(self, expected: Prediction) -> None:
-        """Rank the plan in force, of which that is expected, above all but much better ones."""
-        self.settled_bonus = UNSETTLING_COST * max(1.0, self._scorer.gain_unit(expected))
+    def settle(self, current: Candidate, firmness: float) -> None:
+        """Rank the plan in force above all but much better ones."""
+        expected, scorer = current.prediction, self._scorer
+        self.settled_bonus = firmness * UNSETTLING_COST * max(1.0, scorer.gain_unit(expected))
+        if self._model.observation.goal.objective == "energy":
+            # Shares that have drifted from the boards' speeds lose no frames, because frames spill.
+            spilling = replace(expected, capacity_fps=current.burst_fps)
+            self.settled_bonus += scorer.reward(spilling) - scorer.reward(expected)
 
     def shortlist(self) -> tuple[Candidate, ...]:
         observation = self._model.observation

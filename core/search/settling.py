@@ -13,6 +13,8 @@ RETUNING_S = 20.0
 HOLD_S = 120.0
 # A figure that has moved by this factor has changed.
 NOTICEABLE = 1.3
+# The part of the hold that is left once the forecast for the plan has changed.
+LOOSENED = 0.25
 
 
 class _Premises(NamedTuple):
@@ -32,8 +34,8 @@ class Settling:
         self._retuned = False
         self._disturbed_s = self._replanned_s = -math.inf
 
-    def holds(self, model: CostModel, plan: Plan, expected: Prediction) -> bool:
-        """Whether only a large gain should replace `plan`, of which `expected` is the forecast."""
+    def firmness(self, model: CostModel, plan: Plan, expected: Prediction) -> float:
+        """How firmly to hold `plan`, from 0 to 1. `expected` is the forecast for it."""
         now_s, demand = model.observation.time_s, model.demand
         timed = model.observation.goal.objective == "latency"
         now = _Premises(
@@ -43,12 +45,16 @@ class Settling:
             self._plan, self._replanned_s = plan, now_s
             if before := self._premises:
                 self._premises = now._replace(facts=before.facts, load_fps=before.load_fps)
-        if self._premises is None or _differ(self._premises, now, idle=demand.paused):
+        before = self._premises
+        if before is None or before.facts != now.facts or _moved(before.load_fps, now.load_fps):
             self._premises, self._disturbed_s, self._retuned = now, now_s, False
         if not self._retuned and now_s - self._disturbed_s >= RETUNING_S:
             # The estimates are far better now than just after the change.
             self._premises, self._retuned = now, True
-        return self._retuned and now_s - self._replanned_s < HOLD_S and not _follows_heat(model)
+        if not self._retuned or now_s - self._replanned_s >= HOLD_S or _follows_heat(model):
+            return 0.0
+        moved = before is not None and any(map(_moved, before[2:], now[2:]))
+        return LOOSENED if moved and not demand.paused else 1.0
 
 
 def _facts(model: CostModel) -> object:
@@ -60,12 +66,8 @@ def _facts(model: CostModel) -> object:
     return observation.goal, observation.pin, nodes, model.demand.paused
 
 
-def _differ(before: _Premises, now: _Premises, *, idle: bool) -> bool:
-    """Without frames there are no measurements, so only the facts can change."""
-    if before.facts != now.facts:
-        return True
-    figures = zip(before[1:], now[1:], strict=True)
-    return not idle and any(max(pair) > NOTICEABLE * min(pair) for pair in figures)
+def _moved(before: float, now: float) -> bool:
+    return max(before, now) > NOTICEABLE * min(before, now)
 
 
 def _follows_heat(model: CostModel) -> bool:
