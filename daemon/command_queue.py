@@ -198,7 +198,7 @@ class CommandQueue:
     def _reload(self) -> dict[str, list[str]]:
         running = self._settings.config
         try:
-            new = load_config(self._config_path, check_files=True)
+            new = load_config(self._config_path, check_files=True, isolate_models=True)
             merged = merge_reloadable(running, new)
             self._prepare(merged)
             self._models.configure(merged)

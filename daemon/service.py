@@ -50,7 +50,7 @@ MAX_GUARD_PERIOD_S = 1.0
 
 
 def serve(config_path: Path | None, signals: Signals, *, dry_run: bool) -> None:
-    config = load_config(config_path, check_files=True)
+    config = load_config(config_path, check_files=True, isolate_models=True)
     set_level(config.node.log_level)
     with contextlib.ExitStack() as stack:
         service = _Service(config, config_path, stack, dry_run=dry_run)

@@ -53,17 +53,22 @@ _VARIABLE_PREFIXES = tuple(f"PLACERD_{section.upper()}_" for section in _SECTION
 
 
 def load_config(
-    path: Path | None, *, check_files: bool = False, environ: Mapping[str, str] = os.environ
+    path: Path | None,
+    *,
+    check_files: bool = False,
+    isolate_models: bool = False,
+    environ: Mapping[str, str] = os.environ,
 ) -> Config:
     """None means the default path, which may be absent.
 
     With `check_files`, the model, the secrets and the other files named must be usable too.
+    `isolate_models` excepts the models' files if there are several, so that one stops no other.
     """
     draft = _Draft(path or DEFAULT_CONFIG_PATH)
     if path or DEFAULT_CONFIG_PATH.exists():
         draft.read(config_yaml.read_text(draft.path))
     draft.read_environment(environ)
-    return draft.checked(files=check_files)
+    return draft.checked(files=check_files, isolate_models=isolate_models)
 
 
 def parse_config(text: str, path: Path) -> Config:
@@ -148,12 +153,12 @@ class _Draft:
         sections.update(self.entries)
         return Config(**sections)
 
-    def checked(self, *, files: bool) -> Config:
+    def checked(self, *, files: bool, isolate_models: bool = False) -> Config:
         config = self.build()
         if not self.errors:
             self._blame(rules.conflicts(config))
         if files and not self.errors:
-            self._blame(rules.file_faults(config))
+            self._blame(rules.file_faults(config, isolate_models=isolate_models))
         if self.errors:
             raise ConfigError("\n".join(self.errors))
         return config

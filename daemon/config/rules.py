@@ -15,7 +15,7 @@ from placerd.daemon.config.secrets import read_http_token, read_key, read_keys, 
 from placerd.daemon.config.sources import source_conflicts
 from placerd.daemon.config.values import BadValueError, quote, read_choice, resolve_path
 from placerd.support.addresses import is_host, is_loopback, parse_address
-from placerd.support.uris import is_address
+from placerd.support.uris import is_address, may_hold_password
 
 TASKS = ("classify", "yolo")
 
@@ -111,9 +111,13 @@ def _is_public(listen: str | None) -> bool:
     return listen is not None and not is_loopback(parse_address(listen).host)
 
 
-def file_faults(config: Config) -> Iterator[Fault]:
+def file_faults(config: Config, *, isolate_models: bool = False) -> Iterator[Fault]:
     """Files that the config names and this process cannot use."""
-    for key, path in _named_files(config).items():
+    model_files = _model_files(config)
+    if isolate_models and len(models_of(config)) > 1:
+        # The worker refuses each such model alone. But the status would show a password in a path.
+        model_files = {k: path for k, path in model_files.items() if may_hold_password(str(path))}
+    for key, path in (_node_files(config) | model_files).items():
         if path and not (os.access(path, os.R_OK) and path.is_file()):
             yield key, f"{path} is not a file that this user can read"
     if not config.hardware.root.is_dir():
@@ -143,14 +147,19 @@ def _previous_key_faults(config: Config) -> Iterator[Fault]:
         yield "cluster.previous_key_file", str(error)
 
 
-def _named_files(config: Config) -> dict[str, Path | None]:
-    files = {
+def _node_files(config: Config) -> dict[str, Path | None]:
+    return {
         "control.policy": _plugin_file(config.control.policy),
         "agent.checkpoint": config.agent.checkpoint,
+        "mqtt.ca_file": config.mqtt.ca_file,
+    }
+
+
+def _model_files(config: Config) -> dict[str, Path | None]:
+    files = {
         "pipeline.model": config.pipeline.model,
         "source.task": _plugin_file(config.source.task or ""),
         "source.labels": config.source.labels,
-        "mqtt.ca_file": config.mqtt.ca_file,
     }
     for name, keys in config.models.items():
         files[f"models.{name}.file"] = keys.get("file")

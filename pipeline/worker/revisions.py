@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
 from placerd.pipeline.describe import describe
+from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.model.store import ModelStore
 from placerd.pipeline.protocol.description import Description
@@ -21,15 +23,19 @@ ID_DIGITS = 16
 
 
 def read_revision(name: str, settings: ModelSettings, store: ModelStore) -> Revision:
-    """Stores the model. Raises a `PlacerdError` if its file is no ONNX model."""
-    model_id, task = store.add(Path(settings.path)), settings.task
+    """Stores the model. Raises a `PlacerdError` if a file is missing, or is no ONNX model."""
+    task = settings.task
+    task_file = None if task.task in BUILT_IN_TASKS else (task.task or "").rpartition(":")[0]
+    for file in filter(None, (settings.path, task.labels, task_file)):
+        if not (os.access(file, os.R_OK) and Path(file).is_file()):
+            raise ModelError(f"cannot use the model: {file} is not a file that this user can read")
+    model_id = store.add(Path(settings.path))
     labels, task_code = None, b""
-    # Tensors are served without either. Whoever needs them is told what is wrong.
+    # Tensors are served whatever these two hold. Whoever needs them is told what is wrong.
     with contextlib.suppress(PlacerdError):
         labels = read_labels(Path(task.labels)) if task.labels else None
     with contextlib.suppress(OSError):
-        if task.task and task.task not in BUILT_IN_TASKS:
-            task_code = Path(task.task.rpartition(":")[0]).read_bytes()
+        task_code = Path(task_file).read_bytes() if task_file else b""
     parts = msgspec.json.encode([name, replace(settings, reloads=0), model_id, labels, task_code])
     digest = hashlib.sha256(parts).hexdigest()[:ID_DIGITS]
     return Revision(id=digest, settings=settings, model_id=model_id, labels=labels)

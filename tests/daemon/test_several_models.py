@@ -194,8 +194,10 @@ def with_nan_weights(path):
         (lambda path: path.write_bytes(path.read_bytes()[:900]), "cannot use the model"),
         (lambda path: tiny_cnn(path, layers=1, classes=20), "labels"),
         (with_nan_weights, "NaN"),
+        (lambda path: path.unlink(), "birds.onnx"),
+        (lambda path: path.with_suffix(".txt").unlink(), "birds.txt"),
     ],
-    ids=["cut short", "other classes", "NaN"],
+    ids=["cut short", "other classes", "NaN", "missing", "missing labels"],
 )
 def test_a_bad_file_leaves_the_old_model_in_service_and_says_why(rig, head, spoil, said):
     spoil(rig.birds)
@@ -237,6 +239,29 @@ def test_a_broken_model_harms_no_other_and_a_reload_mends_it(rig, head):
         shutil.copy(rig.files[2], file)
         head.command("reload")
         head.wait_until(lambda status: status["ready"])
+
+
+def test_a_daemon_starts_without_some_models_files_and_a_reload_brings_them_in(rig, cluster):
+    file, labels = cluster.folder / "late.onnx", cluster.folder / "late.txt"
+    os.mkfifo(file)  # To open it would hold up the models after it for ever.
+    models = {
+        "late": {"file": file},
+        "nameless": {"file": rig.files[1], "labels": labels},
+        "people": {"file": rig.files[0]},
+    }
+    head, frame = cluster.node("c", models=models), random_frame()
+    status = head.wait_until(lambda status: status["models"]["people"]["ready"])
+    for name, path in (("late", file), ("nameless", labels)):
+        assert not status["models"][name]["ready"]
+        assert str(path) in status["models"][name]["problems"][0]["message"]
+    assert_same_outputs(infer(head, "people", frame), whole_model(rig.files[0])(frame))
+
+    file.unlink()
+    shutil.copy(rig.files[2], file)
+    shutil.copy(rig.labels, labels)
+    head.command("reload")
+    head.wait_until(lambda status: status["ready"])
+    assert_same_outputs(infer(head, "late", frame), whole_model(rig.files[2])(frame))
 
 
 def test_a_reload_gives_a_peer_its_first_model(rig):

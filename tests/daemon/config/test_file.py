@@ -227,6 +227,34 @@ def test_a_missing_file_of_a_named_model_is_named(refusal, path):
     assert message.startswith(f"{path}:3: models.birds.file: ")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "models: {a: {file: config.yaml}, b: {file: gone}}",
+        "models: {a: {file: config.yaml}, b: {file: config.yaml, labels: gone, task: gone.py:f}}",
+        "models: {a: {file: config.yaml}}\npipeline: {model: gone}\nsource: {labels: gone}",
+    ],
+)
+def test_a_missing_file_of_one_of_several_models_stops_check_but_no_daemon(load, refusal, text):
+    assert "gone is not a file" in refusal(text, check_files=True)
+    assert len(models_of(load(text, check_files=True, isolate_models=True))) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pipeline: {model: gone}",
+        "models: {a: {file: config.yaml, labels: gone}}",
+        "models: {a: {file: gone}, b: {file: gone}}\nagent: {checkpoint: gone}",
+        "models: {a: {file: config.yaml}, b: {file: 'rtsp://me:secret@camera/live'}}",
+    ],
+)
+def test_other_missing_files_stop_a_daemon_too(refusal, text):
+    message = refusal(text, check_files=True, isolate_models=True)
+    assert "is not a file" in message
+    assert "secret" not in message
+
+
 def test_a_model_takes_what_it_leaves_out_from_the_other_sections(load, tmp_path):
     config = load(
         "control: {objective: energy}\npipeline: {model: a, target_fps: 5, threads: 2}\n"
