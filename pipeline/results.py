@@ -35,10 +35,17 @@ class ResultReader:
 
     def read(self, outputs: Outputs, *, name: str | None, size: Size) -> Any:
         """The result for a picture of that name and upright size, or a `PlacerdError`."""
+        return self._decoder_of(outputs).read(outputs, name=name, size=size)
+
+    def follow(self, outputs: Outputs) -> None:
+        """After a swap, wait for the node to describe the new model, so that `read` need not."""
+        self._decoder_of(outputs)
+
+    def _decoder_of(self, outputs: Outputs) -> ResultDecoder:
         decoder = self._decoder
         if outputs.revision != decoder.description.revision:
             decoder = self._decoder = self._decoder_for(outputs.revision)
-        return decoder.read(outputs, name=name, size=size)
+        return decoder
 
     def _decoder_for(self, revision: str | None) -> ResultDecoder:
         description = msgspec.convert(self._client.describe(revision), Description)

@@ -207,15 +207,15 @@ class Source:
     def _report(
         self, pictures: Iterable[bytes | Array], client: Client, reader: ResultReader
     ) -> None:
-        for answer in client.stream(pictures, return_errors=True):
+        for answer in _answers(pictures, client, reader):
             blank, content, mark, moment, fit, original = self._pending[0]
-            self._announce("task", mark)
-            outcome = _completed(blank, answer, content, reader)
+            last_answer = answer
             if original and fit != _fit(reader):
                 # A model that was swapped in has answered a picture that was made for the old one.
                 content = original.for_model(*_fit(reader))
-                (answer_again,) = client.stream([content.pixels], return_errors=True)
-                outcome = _completed(blank, answer_again, content, reader)
+                (last_answer,) = _answers([content.pixels], client, reader)
+            self._announce("task", mark)  # It has a time limit, so no wait for the model follows.
+            outcome = _completed(blank, last_answer, content, reader)
             if outcome.error is None:
                 # First, because a result may turn the source `online`, with whatever count stands.
                 self._scene.note_result(outcome.result, moment, reader.description)
@@ -277,6 +277,20 @@ class Source:
 
 def _fit(reader: ResultReader) -> _Fit:
     return reader.input_size, reader.description.preprocessing
+
+
+def _answers(
+    pictures: Iterable[bytes | Array], client: Client, reader: ResultReader
+) -> Iterator[Answer]:
+    """Each comes once `reader` can read it without asking the node."""
+    for answer in client.stream(pictures, return_errors=True):
+        try:
+            if not isinstance(answer, FrameError):
+                reader.follow(answer)
+        except PlacerdError as error:
+            yield FrameError(str(error))
+        else:
+            yield answer
 
 
 def _completed(

@@ -12,12 +12,14 @@ import numpy as np
 import psutil
 import pytest
 
+from placerd.pipeline.client import Client
 from placerd.pipeline.protocol.description import TaskSettings
 from placerd.pipeline.protocol.source_messages import (
     SourceDropped,
     SourceFailed,
     SourceResult,
     SourceSettings,
+    SourceStep,
 )
 from placerd.pipeline.protocol.source_progress import SourceProgress
 from placerd.pipeline.source.frames import SourceError, newest, paced, thinned
@@ -121,6 +123,33 @@ def test_a_video_file_gives_every_frame_with_its_position(worker, tmp_path, name
     results = events_of(worker, write_video(tmp_path / name, [RED, GREEN, BLUE] * 4, codec=codec))
     assert classes(results) == [0, 1, 2] * 4
     assert [r.position_s for r in results] == pytest.approx(np.arange(12) / 25)
+
+
+def test_after_a_swap_no_wait_for_the_model_counts_as_the_task(worker, tmp_path, monkeypatch):
+    describe, stream, steps, results = Client.describe, Client.stream, [], []
+
+    def describe_as_if_swapped(client, revision=None):
+        steps.append("describe")
+        earlier = {} if revision else {"revision": "earlier", "picture_size": [8, 8]}
+        return describe(client, revision) | earlier
+
+    def noted_stream(client, frames, **options):
+        steps.append("stream")
+        return stream(client, frames, **options)
+
+    def send(event):
+        if isinstance(event, SourceStep) and event.kind == "task":
+            steps.append("task")
+        elif isinstance(event, SourceResult):
+            results.append(event)
+
+    monkeypatch.setattr(Client, "describe", describe_as_if_swapped)
+    monkeypatch.setattr(Client, "stream", noted_stream)
+    video = write_video(tmp_path / "a.mp4", [GREEN])
+    settings = SourceSettings(uri=str(video), socket_path=worker.socket_path)
+    Source(settings, SourceProgress(), send).run()
+    assert steps == ["describe", "stream", "describe", "stream", "task"]
+    assert classes(results) == [1]
 
 
 def test_motion_jpeg_travels_as_jpeg(tmp_path):
