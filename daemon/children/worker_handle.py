@@ -153,8 +153,11 @@ class WorkerHandle:
     def _brief_successor(self, event: _News) -> None:
         """Not left to `poll`, which may come after the next worker has started."""
         if isinstance(event, RunStuck) and event.timed_model_id:
-            untimeable = self._settings.untimeable | {event.timed_model_id: event.reason}
-            self._settings = replace(self._settings, untimeable=untimeable)
+            old, hung = self._settings, {event.timed_model_id: event.reason}
+            if event.is_guest:
+                self._settings = replace(old, untimeable_guests=old.untimeable_guests | hung)
+            else:
+                self._settings = replace(old, untimeable=old.untimeable | hung)
         self._engine_crashes.note(event)
         self._settings = replace(self._settings, engine_crashes=self._engine_crashes.reasons)
         if refusal := self._succession.note(event):

@@ -74,6 +74,8 @@ class WorkerSettings(RunSettings, frozen=True, kw_only=True):
     """By name, settings that are not to be tried again."""
     untimeable: dict[str, str] = field(default_factory=dict)
     """By model id, why timing that model hung an earlier worker. It is not tried again."""
+    untimeable_guests: dict[str, str] = field(default_factory=dict)
+    """The same, where another head chose the inputs. An own model with that file is still tried."""
     engine_crashes: dict[str, str] = field(default_factory=dict)
     """By model id, how an engine may have killed an earlier worker. ONNX Runtime takes over."""
 
@@ -269,6 +271,8 @@ class RunStuck(Struct, frozen=True, tag=True):
     reason: str
     timed_model_id: str | None = None
     """Set if the run was not a frame's, but part of timing this model."""
+    is_guest: bool = False
+    """It was timed for another head."""
 
 
 ModelEvent = ModelLoading | ModelInService | ModelRefused | Profiled

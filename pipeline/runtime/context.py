@@ -41,6 +41,7 @@ class WorkerContext:
         self.tally = BoardTally()
         self.memory = MemoryBudget(settings.node)
         self.watches: dict[float | None, RunWatch] = {}
+        self.guest_timings = RunWatch(settings.max_run_s)
         self.store = ModelStore(Path(settings.state_dir) / "models", settings.model_cache_bytes)
         self.trials = TrialTurns()
         self.clock = SharedClock()
@@ -57,9 +58,10 @@ class WorkerContext:
         """What ends a model's runs at its own limit."""
         return self.watches.setdefault(settings.max_run_s, RunWatch(settings.max_run_s))
 
-    def check_timeable(self, model_id: str) -> None:
+    def check_timeable(self, model_id: str, *, is_guest: bool = False) -> None:
         """Raise ModelError for a model whose timing hung an earlier worker."""
-        if reason := self.settings.untimeable.get(model_id):
+        guests = self.settings.untimeable_guests if is_guest else {}
+        if reason := self.settings.untimeable.get(model_id) or guests.get(model_id):
             raise ModelError(f"cannot time the model: {reason}")
 
     async def load(self, work: Callable[[], T]) -> T:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from placerd.core.errors import PlacerdError
 from placerd.core.plan import Span
+from placerd.pipeline.engines.memory import available_bytes
 from placerd.pipeline.link.link import PeerLink
 from placerd.pipeline.model.errors import ModelError
 from placerd.pipeline.profiling import profiler
@@ -94,6 +95,11 @@ class Guest:
                 room_bytes -= size_bytes
         return [span for span in spans if span not in denied]
 
+    def _timing_limit_bytes(self) -> int:
+        """At least 1, since the profiler takes 0 for no limit."""
+        spare_bytes = available_bytes() - (self._context.orders.reserved_bytes or 0)
+        return max(1, int(profiler.MEMORY_SHARE * spare_bytes))
+
     def _fetch_again(self) -> None:
         if self.model:
             self.close()
@@ -127,14 +133,17 @@ class Guest:
     async def _open(self) -> None:
         context, settings, offer = self._context, self._context.settings, self.offer
         graph = await context.load(lambda: context.store.open(offer.model_id, offer.input_shapes))
-        context.check_timeable(offer.model_id)
+        context.check_timeable(offer.model_id, is_guest=True)
         if offer.compute_precision == "exact":  # These are the head's results.
             settings = replace(settings, compute_precision="exact")
         tuner = await context.load(lambda: Tuner(context, graph, settings))
-        watch = context.watch(settings)
         span, time_ms = await context.load_alone(
             lambda: profiler.time_sample(
-                graph, threads=tuner.usual.lone_threads, providers=settings.providers, watch=watch
+                graph,
+                threads=tuner.usual.lone_threads,
+                providers=settings.providers,
+                memory_limit_bytes=self._timing_limit_bytes(),
+                watch=context.guest_timings,
             )
         )
         self._timing = Timing(span=span, time_ms=time_ms, clock_ratio=context.orders.clock_ratio)

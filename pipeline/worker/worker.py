@@ -110,7 +110,7 @@ class Worker:
             self._head.tick(now_s)
             self._service.tick()
             self._context.memory.tick(now_s)
-            for watch in list(self._context.watches.values()):
+            for watch in (*self._context.watches.values(), self._context.guest_timings):
                 if stuck := watch.tick(now_s):
                     await self._exit_to_end(stuck)
 
@@ -118,7 +118,8 @@ class Worker:
         """No thread can be killed. The run's frame fails; clients send the others again."""
         assert run.reason
         log.error("restarting the worker, because a run will not end: %s", run.reason)
-        self._channel.send(RunStuck(run.reason, None if run.is_frame else run.model_id))
+        is_guest = run in self._context.guest_timings.runs
+        self._channel.send(RunStuck(run.reason, None if run.is_frame else run.model_id, is_guest))
         for pool in (self._context.compute, self._context.coder):
             pool.give_up(run.thread_id, RunEndedError(run.reason))
         self._report_due.set()
