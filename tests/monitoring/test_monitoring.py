@@ -17,7 +17,7 @@ MONITORING = Path(__file__).parents[2] / "monitoring"
 DASHBOARD = (MONITORING / "grafana/placerd.json").read_text()
 
 # The demo has no target or source and does not learn, so these valid queries find nothing.
-ABSENT_IN_THE_DEMO = ("placerd_target_frames_per_second", "placerd_agent_loss", "placerd_source_")
+ABSENT_IN_THE_DEMO = ("placerd_target_frames_per_second", "placerd_agent_loss")
 
 
 def promtool(*arguments, **options):

@@ -48,7 +48,7 @@ def test_frames_overlap_only_once_lone_ones_would_not_keep_up():
 
 def test_a_pi_has_a_slot_for_each_core():
     node = node_of(kind=PI4)
-    assert node.view().slots == 4
+    assert node.view(0.0).slots == 4
     floor_raised = ClockRequest(clocks={}, busy=True)
     assert frames_in_a_second(node, floor_raised, 1.0) == pytest.approx(13.2, rel=0.01)
 
