@@ -51,7 +51,13 @@ def pin_the_split(head):
     )
     head.run(readme_block("mosquitto_pub"), "pi")
     wait_for(lambda: status(head)["overrides"], what="the pin")
-    wait_for(lambda: status(head)["plan"]["split"] == 3, what="the pinned split")
+
+    def is_in_force():
+        # The plan before it may also have had that split, on one of several routes.
+        plan = status(head)["plan"]
+        return plan["split"] == 3 and len(plan["routes"]) == 1
+
+    wait_for(is_in_force, what="the pinned split")
 
 
 def h264(pictures, container_format):
