@@ -223,8 +223,9 @@ def test_a_rollback_to_a_version_that_no_longer_starts_is_undone(pi):
 def test_a_rollback_needs_nothing_of_the_new_version_and_loses_nothing(pi, answer):
     # Changing an option is no upgrade, and must not take the place of the way back.
     pi.run("placerd install --node-id porch")
-    learn(pi, seed=2)
     kept = fingerprint(pi, WEIGHTS, "/etc/placerd/cluster.key")
+    learn(pi, seed=2)  # With more features than the release can read.
+    new_weights = pi.path(WEIGHTS).read_bytes()
     pi.run(f"echo 'frigate: {{listen: null}}' >>{CONFIG}")
     new_config = pi.path(CONFIG).read_text()
     pi.run("rm -r /opt/placerd/venv/lib/*/site-packages/placerd")
@@ -236,6 +237,9 @@ def test_a_rollback_needs_nothing_of_the_new_version_and_loses_nothing(pi, answe
     assert fingerprint(pi, WEIGHTS, "/etc/placerd/cluster.key") == kept
     aside = max(pi.path("/etc/placerd").glob("config.yaml.undone-*"))
     assert aside.read_text() == new_config
+    assert aside.name in said
+    aside = max(pi.path(WEIGHTS).parent.glob("dqn.safetensors.undone-*"))
+    assert aside.read_bytes() == new_weights
     assert aside.name in said
     assert_works(pi, answer)
     assert "no previous version" in pi.attempt("sudo placerd/install.sh --rollback", "pi").stdout
