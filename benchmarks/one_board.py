@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import psutil
 from PIL import Image
 
@@ -26,6 +27,7 @@ from benchmarks.pipeline_rounds import client_fps, compare, interleave, verdict
 from benchmarks.pipeline_testbed import CORES, PICTURES
 from benchmarks.video import wait_for_engines
 from placerd.pipeline import Client
+from placerd.pipeline.protocol.engine_setup import EngineSetup
 from tests.compat import versions
 from tests.support import ultralytics_exports
 from tests.support.cluster import Cluster
@@ -116,7 +118,8 @@ def speed(name, enter, options):
         loaded[f"{count} × {engine} with {threads} threads"] = callers
         alone[f"{engine} with {threads} threads"] = callers[:1]
     node = start_node(cluster, path)
-    print(f" {name} runs on {node.status()['models']['default']['engine']}")
+    setup = msgspec.convert(node.status()["models"]["default"]["engine"], EngineSetup)
+    print(f" {name} runs on {setup.summary}")
     client, frames = enter(Client(node.socket)), frames_for(node, model, jpegs)
     for kind in options.kinds:
         if "load" in options.parts:

@@ -65,7 +65,9 @@ def test_a_model_too_big_for_one_node_runs_across_two_and_can_be_split_anew(tmp_
                 def has_moved(split=split):
                     for outputs, wanted in itertools.islice(answers, 10):
                         assert_same_outputs(outputs, wanted)
-                    return head.status()["plan"]["split"] == split
+                    # Until the head hears of the new stages, it takes their memory to be gone.
+                    is_known = ready_spans(head) == {"a": [[0, split]], "b": [[split, 10]]}
+                    return is_known and head.status()["plan"]["split"] == split
 
                 wait_for(has_moved, what=f"split {split}")
         assert [node.status()["worker_pid"] for node in (head, peer)] == pids

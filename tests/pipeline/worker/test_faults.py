@@ -153,8 +153,9 @@ def test_frames_leave_a_collapsed_link_once_the_plan_has(bench):
     bench.follow(Route.cut("head", "a", 1, BLOCKS))
     with bench.load() as load:
         bench.wait_until_used("a")
+        since = bench.head.settle()
         with slowed(bench.to_a, 0.02):  # Alive, but nearly half a minute for each frame.
-            since = bench.head.settle()
+            bench.head.settle()
             bench.head.order(routes=(Route.whole("head", BLOCKS),))
             load.wait_for_more(300)
             wait_for(lambda: any(report.rerun_frames for report in bench.head.own_reports(since)))

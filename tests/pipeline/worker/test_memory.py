@@ -53,6 +53,7 @@ class SmallHead:
 
     def hold(self, hold):
         self._orders = replace(self._orders, hold=hold)
+        wait_for(lambda: self.context.orders.models["default"].hold == hold)
 
     @property
     def waiting_frames(self):
