@@ -29,6 +29,8 @@ DEAD_AFTER_S = 6.0
 BUSY_DEAD_AFTER_S = 120.0
 # The rest stays in the worker's own queue, from which a frame can still be withdrawn.
 KERNEL_UNSENT_BYTES = 256 << 10
+# Linux's number for that option. Some builds of Python lack `socket.TCP_NOTSENT_LOWAT`.
+TCP_NOTSENT_LOWAT = 25
 # OpenSSL may hold a part of one, which it has read and not yet handed over.
 TLS_RECORD_BYTES = 16 << 10
 # Far above a probe, or a chunk of a model.
@@ -52,7 +54,7 @@ class PeerLink(Connection[LinkMessage]):
     def __init__(self, connection: socket.socket, owner: LinkOwner, *, dialled: str = "") -> None:
         super().__init__(connection, _DECODER)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_UNSENT_BYTES)
+        connection.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, KERNEL_UNSENT_BYTES)
         self.peer = dialled
         self.dialled = bool(dialled)
         self.probing = False
