@@ -75,13 +75,13 @@ def test_a_snapshot_needs_no_suffix(clock, kind):
         assert_green(f"HTTP://127.0.0.1:{camera.port}/cgi-bin/api.cgi?cmd=Snap")
 
 
-def test_a_snapshot_of_unstated_length_is_fetched_twice_only_the_first_time(clock):
+def test_a_snapshot_of_unstated_length_is_fetched_twice_at_most_once(clock):
     # FFmpeg goes by the suffix once a picture is longer than what it probes.
     jpeg = picture(GREEN)
     jpeg = jpeg[:2] + b"\xff\xfe\x40\x02" + b" " * 0x4000 + jpeg[2:]
     with HttpCamera("image/jpeg", lambda: [jpeg], chunked=True) as camera:
         assert_green(f"http://127.0.0.1:{camera.port}/snap.jpg", 4)
-    assert camera.requests == 5
+    assert camera.requests <= 5  # Newer FFmpeg reads it the first time too.
 
 
 @pytest.mark.parametrize("digest", [False, True])
