@@ -248,7 +248,9 @@ def test_no_start_leaves_the_running_daemon_alone(pi):
 def test_a_failed_upgrade_leaves_the_service_as_it_was(pi):
     before = pi.run("ls /opt/placerd; readlink /usr/local/bin/placerd"), unit(pi, "MainPID")
     failed = pi.attempt("sudo env PIP_FIND_LINKS=/nowhere placerd/install.sh --lean", "pi")
-    assert "No matching distribution" in failed.stdout
+    assert failed.returncode != 0
+    # pip says the second when a constraint names what it cannot find.
+    assert re.search("No matching distribution|ResolutionImpossible", failed.stdout)
     assert before == (
         pi.run("ls /opt/placerd; readlink /usr/local/bin/placerd"),
         unit(pi, "MainPID"),
