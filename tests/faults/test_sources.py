@@ -216,9 +216,10 @@ def test_each_kind_of_camera_gives_results_or_a_problem_at_its_real_pace(cluster
         daemon = cluster.node("a", pipeline=pipeline, sources=sources)
         daemon.wait_until(lambda status: "fell silent" in source_problems(status))
         wait_for(lambda: {each["source"] for each in listener.documents(TOPIC)} == set(cameras))
+        log = daemon.log  # Before the cameras are closed, which it will rightly report.
     found = {(each["source"], each["result"][0]["class"]) for each in listener.documents(TOPIC)}
     assert {source for source, number in found if number != 1} == {"only sound"}
-    assert not re.search("Source (slow|snapshot|esp32)|Wal#nut", daemon.log)
+    assert not re.search("Source (slow|snapshot|esp32)|Wal#nut", log)
 
 
 def test_huge_results_on_a_slow_link_do_not_fill_a_small_node(head):
