@@ -24,6 +24,7 @@ from benchmarks.pipeline_rounds import (
     compare,
     compare_with_client,
     interleave,
+    run_parts,
     verdict,
 )
 from benchmarks.pipeline_testbed import CORES, PERIOD_S, PICTURES, Testbed, describe
@@ -336,11 +337,7 @@ def main():
     options = parser.parse_args()
     if len(CORES) < 2:
         parser.error("needs two cores")
-    verdicts = []
-    for name in options.parts:
-        print(f"{name}: {PARTS[name].__doc__}", flush=True)
-        verdicts += PARTS[name](options)
-    return int(not all(verdicts))
+    return run_parts(PARTS, options)
 
 
 if __name__ == "__main__":

@@ -77,6 +77,15 @@ def compare_with_client(rates, ours, theirs, *, client_s, cores, target):
     return compare(rates, ours, charged, target=target)
 
 
+def run_parts(parts, options):
+    """Run those that `options.parts` names. Returns the exit status: 1 if a target was missed."""
+    verdicts = []
+    for name in options.parts:
+        print(f"{name}: {parts[name].__doc__}", flush=True)
+        verdicts += parts[name](options)
+    return int(not all(verdicts))
+
+
 def verdict(figure, met):
     print(f"  {'met   ' if met else 'MISSED'} {figure}", flush=True)
     return met

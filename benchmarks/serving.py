@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from benchmarks.pipeline_rounds import client_fps, compare, interleave, verdict
+from benchmarks.pipeline_rounds import client_fps, compare, interleave, run_parts, verdict
 from placerd.pipeline import Client
 from tests.support import resnet
 from tests.support.cluster import Cluster
@@ -197,11 +197,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.0, help="of one contender in one round")
     parser.add_argument("--settle-s", type=float, default=20.0, help="of load before measuring")
     options = parser.parse_args()
-    verdicts = []
-    for name in options.parts:
-        print(f"{name}: {PARTS[name].__doc__}", flush=True)
-        verdicts += PARTS[name](options)
-    return int(not all(verdicts))
+    return run_parts(PARTS, options)
 
 
 if __name__ == "__main__":
