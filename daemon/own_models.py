@@ -258,6 +258,7 @@ class OwnModels:
             transfer_precision=goal.transfer_precision,
             keep_input_local=goal.keep_input_local,
             max_fps=self._settings.max_fps(model.name),
+            may_batch=goal.objective == "throughput" and goal.max_latency_ms is None,
         )
 
 

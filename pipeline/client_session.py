@@ -87,6 +87,7 @@ class Session:
         self._lock = lock
         self._ids = itertools.count()
         self._frames: dict[int, _Frame] = {}
+        self._batch_frames = 1
         self._delay_reason: str | None = None
         self._finished = False
         self._source_error: BaseException | None = None
@@ -134,7 +135,7 @@ class Session:
             self._answered.notify()
 
     def wait_for_room(self) -> bool:
-        """Wait until the worker has started every frame so far. False once the session is over."""
+        """Wait until the worker wants another frame. False once the session is over."""
         with self._lock:
             self._room.wait_for(lambda: self._failure or self._has_room())
             return not self._failure
@@ -169,7 +170,10 @@ class Session:
 
     def _has_room(self) -> bool:
         frames = self._frames.values()
-        if not all(frame.started or frame.answer is not None for frame in frames):
+        if (
+            sum(not frame.started and frame.answer is None for frame in frames)
+            >= self._batch_frames
+        ):
             return False
         if len(frames) < MIN_KEPT_FRAMES:
             return True
@@ -307,7 +311,7 @@ class Session:
         if frame is None:  # It timed out.
             return
         if header["type"] == "started":
-            frame.started = True
+            frame.started, self._batch_frames = True, header.get("batch", 1)
         elif header["type"] == "result":
             tensors = wire_arrays.unpack(header["arrays"], message.body)
             self._answer(frame, Outputs(tensors, header.get("revision")))

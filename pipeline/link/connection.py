@@ -83,10 +83,10 @@ class Connection(Generic[Header]):
         if not self.is_open:
             return
         self._outbox.put(msgspec.json.encode(header), body, key=key, first=first)
-        if more:
-            self._loop.call_soon(self._flush)
-        else:
+        if not more:
             self._flush()
+        elif len(self._outbox) == 1:
+            self._loop.call_soon(self._flush)
 
     def withdraw(self, key: object) -> None:
         self._outbox.withdraw(key)

@@ -37,8 +37,10 @@ class ListModels(_ClientMessage, frozen=True, tag="models"):
     id: Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
-class Started(_ClientMessage, frozen=True):
+class Started(_ClientMessage, frozen=True, omit_defaults=True):
     id: int
+    batch: int = 1
+    """How many frames that have not started the client may now have with the worker."""
 
 
 class FrameResult(_ClientMessage, frozen=True, tag="result"):

@@ -75,6 +75,8 @@ class Work(_LinkMessage, frozen=True):
     position: Annotated[int, Meta(ge=0, lt=MAX_NODES)]
     trail: FrameTimings
     revision: str = ""
+    is_batched: bool = False
+    """The head sends several frames at once, and their results may wait for each other."""
 
 
 class WorkResult(_LinkMessage, frozen=True, tag="result"):

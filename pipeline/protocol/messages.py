@@ -111,6 +111,8 @@ class ModelOrders(Struct, frozen=True, kw_only=True):
     transfer_precision: Precision = "exact"
     keep_input_local: bool = False
     max_fps: float | None = None
+    may_batch: bool = False
+    """Under load, frames may wait a little to be handed over together."""
 
 
 class Orders(Struct, frozen=True, kw_only=True):

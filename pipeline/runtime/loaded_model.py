@@ -84,8 +84,9 @@ class LoadedModel:
         self.setup = tuner.chosen
         self.account.slots = self.setup.parallel_frames
         self._slots = threading.Semaphore(self.setup.parallel_frames)
-        # One more thread decodes and packs frames while every slot is busy.
-        has_spare_thread = settings.threads is None and core_count() > 1
+        # One more thread decodes and packs frames while every slot is busy. With a slot for each
+        # core it would only take a core from one of them.
+        has_spare_thread = settings.threads is None and tuner.usual.parallel_frames < core_count()
         context.compute.grow_to(tuner.usual.parallel_frames + has_spare_thread)
         self._preprocessing = preprocessing
         self._picture = pictures.picture_input(graph)

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Self, TypeVar
 
+from placerd.pipeline.runtime.batching import BATCH_S
 from placerd.pipeline.runtime.cpu_allowance import CpuAllowance
 from placerd.pipeline.runtime.turns import Account, FairQueue
 
@@ -26,6 +28,8 @@ class ThreadPool:
         self._common = Account()
         self._then_by_thread: dict[int, Callable[[Any], None]] = {}
         self._size = self._unfinished = 0
+        self._outcomes: deque[tuple[Callable[[Any], None], object]] = deque()
+        self._batch_timer: asyncio.TimerHandle | None = None
         self._put_off: list[tuple[_Job, Account | None]] | None = None
         self._pausing, self._is_idle = asyncio.Lock(), asyncio.Event()
         self.grow_to(1)
@@ -49,11 +53,13 @@ class ThreadPool:
 
         Accounts that have work waiting get equal time on the threads, and guests' get what is left.
         """
-        if self._put_off is None:
-            self._unfinished += 1
-            self._jobs.put((work, then), account or self._common)
-        else:
+        if self._put_off is not None:
             self._put_off.append(((work, then), account))
+            return
+        self._unfinished += 1
+        self._jobs.put((work, then), account or self._common)
+        if account and not self._batch_timer and self._can_hold_back(account):
+            self._batch_timer = self._loop.call_later(BATCH_S, self._take_outcomes)
 
     def run_here(self, work: Callable[[], T], then: Callable[[T | Exception], None]) -> None:
         """As `run`, for work that takes less time than waking a thread would."""
@@ -98,9 +104,10 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while True:
-            self._jobs.serve_next(lambda job: self._run_one(*job))
+            self._jobs.serve_next(self._run_one)
 
-    def _run_one(self, work: Callable[[], object], then: Callable[[object], None]) -> None:
+    def _run_one(self, job: _Job, account: Account) -> None:
+        work, then = job
         self._then_by_thread[threading.get_ident()] = then
         try:
             outcome = self._allowance.run(work) if self._allowance.cores else work()
@@ -109,7 +116,20 @@ class ThreadPool:
             outcome = error.with_traceback(None)
             error.__cause__ = error.__context__ = None
         del self._then_by_thread[threading.get_ident()]
-        self._loop.call_soon_threadsafe(self._finish, then, outcome)
+        self._outcomes.append((then, outcome))
+        if not (self._batch_timer and self._can_hold_back(account)):
+            self._loop.call_soon_threadsafe(self._take_outcomes)
+
+    def _can_hold_back(self, account: Account) -> bool:
+        """Whether its outcomes may wait for each other, since its threads will not run dry."""
+        return account.is_batched and self._jobs.waiting_jobs(account) > account.slots
+
+    def _take_outcomes(self) -> None:
+        if self._batch_timer:
+            self._batch_timer.cancel()
+            self._batch_timer = None
+        while self._outcomes:
+            self._finish(*self._outcomes.popleft())
 
     def _finish(self, then: Callable[[object], None], outcome: object) -> None:
         self._unfinished -= 1

@@ -31,6 +31,8 @@ class Account:
         self.is_guest = is_guest
         self.slots = 1
         """How many of its jobs fill the board."""
+        self.is_batched = False
+        """Its jobs come in batches, and their outcomes may go back so."""
         self.used_s = 0.0
         self.last_job_s = 0.0
 
@@ -63,7 +65,7 @@ class FairQueue(Generic[Job]):
                     self._own_full_s = self._clock()
         self._tokens.put(None)
 
-    def serve_next(self, serve: Callable[[Job], None]) -> None:
+    def serve_next(self, serve: Callable[[Job, Account], None]) -> None:
         """Wait for a job, and call `serve` with the one whose turn it is, if that may start."""
         self._tokens.get()
         with self._lock:
@@ -82,12 +84,15 @@ class FairQueue(Generic[Job]):
             advance_s = account.last_job_s
             account.used_s += advance_s
         started_s = self._clock()
-        serve(job)
+        serve(job, account)
         with self._lock:
             now_s = self._clock()
             account.last_job_s = now_s - started_s
             account.used_s += account.last_job_s - advance_s
             self._note_end(account, now_s)
+
+    def waiting_jobs(self, account: Account) -> int:
+        return len(self._waiting.get(account, ()))
 
     def crowds_out(self, guest: Account) -> bool:
         """Whether the board's own jobs have left no slot for longer than a guest should wait."""

@@ -25,13 +25,13 @@ from placerd.pipeline.protocol.client_messages import (
 )
 from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES
 from placerd.pipeline.protocol.wire_arrays import Layout, Tensors
+from placerd.pipeline.runtime.batching import BatchSize
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.memory_budget import MemoryBudget
 
 MAX_CALLERS = 128
-# Past any of these, a caller's socket is not read, which holds back any client. `Client` sends a
-# frame only when the last has started, so it stays below, and its hanging up is seen at once.
-MAX_WAITING_FRAMES = 2
+# Past these, or with more than a batch of its frames waiting, a caller's socket is not read, which
+# holds back any client. `Client` stays within its batch, so its hanging up is seen at once.
 MAX_UNSENT_MESSAGES = 32
 MAX_UNSENT_SHARE = 0.25  # Of the budget for results.
 # A caller that stops for this long within a frame or a result loses its connection, if others
@@ -104,9 +104,13 @@ class Job:
     def has_started(self) -> bool:
         return not self._waiting
 
-    def start(self) -> None:
+    def start(self, *, may_batch: bool = False) -> None:
         if self._waiting:
-            self.caller.send(Started(self._id))
+            batch = self.caller.batch
+            batch.note_start(may_batch=may_batch)
+            # A client counts the crashes that a frame has started in, so one alone is told at once.
+            more = batch.frames > 1 and self.caller.unanswered > 1
+            self.caller.send(Started(self._id, batch.frames), more=more)
         self._stop_waiting()
 
     def succeed(self, outputs: Tensors, revision: str | None = None) -> None:
@@ -140,6 +144,7 @@ class Caller(Connection[Request]):
         self.listener = listener
         self._memory = memory
         self.unanswered = 0
+        self.batch = BatchSize()
         self.active_s = time.monotonic()
         """When bytes last moved, in either direction."""
         self.header_s = self.active_s
@@ -167,7 +172,7 @@ class Caller(Connection[Request]):
     def count_waiting(self, change: int) -> None:
         self._waiting_frames += change
         self.set_reading(
-            self._waiting_frames < MAX_WAITING_FRAMES
+            self._waiting_frames <= self.batch.frames
             and not self.announced
             and self.unsent_messages < MAX_UNSENT_MESSAGES
             and not self._memory.is_over_limit(self.unsent_bytes / MAX_UNSENT_SHARE)

@@ -22,6 +22,7 @@ from placerd.pipeline.protocol.link_messages import (
 )
 from placerd.pipeline.protocol.messages import ModelOrders
 from placerd.pipeline.runtime import frame_tensors
+from placerd.pipeline.runtime.batching import BatchSize
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.frame_tensors import FrameTensors, Packed
 from placerd.pipeline.runtime.loaded_model import LoadedModel, Step
@@ -94,6 +95,7 @@ class Dispatcher:
         self._tickets = itertools.count(secrets.randbits(52))
         self._flights: dict[int, _Flight] = {}
         self._home_backlog = 0
+        self._home_batch = BatchSize()
 
     @property
     def frames_under_way(self) -> int:
@@ -183,7 +185,8 @@ class Dispatcher:
         if not job.has_started and self.rate_cap.holds_back():
             return False
         candidates = self.router.home_lanes() if job.failure else self.router.open_lanes()
-        lane = lanes.choose(candidates, self._home_backlog, self._model.setup.parallel_frames)
+        places = lanes.home_places(self._model.setup.parallel_frames, self._home_batch.frames)
+        lane = lanes.choose(candidates, is_home_full=self._home_backlog >= places)
         if lane:
             self._launch(job, lane)
         return lane is not None
@@ -203,10 +206,14 @@ class Dispatcher:
         lane.frames += 1
         if not job.has_started:
             job.held_s = self.rate_cap.note_start(flight.started_s, job.arrived_s)
-        job.start()
+        may_batch = self.router.orders.may_batch
+        job.start(may_batch=may_batch)
+        lane.batch.note_start(may_batch=may_batch)
         pool, step = self._context.coder, None
         if lane.home_span:
             self._home_backlog += 1
+            self._home_batch.note_start(may_batch=may_batch)
+            self._model.account.is_batched = self._home_batch.frames > 1
             pool, step = self._context.compute, self._model.reserve(lane.stages[0])
         elif PICTURES_2 not in self._context.links.dialled[lane.peers[0]].features:
             step = self._model.prepare_for_old_peer
@@ -284,6 +291,7 @@ class Dispatcher:
             position=len(lane.stages) - len(lane.peers),
             trail=packed.timings_over(link),
             revision=self._revision,
+            is_batched=lane.batch.frames > 1,
         )
         link.send(work, packed.buffers, key=flight.ticket)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from placerd.core.plan import Span, Stage
 from placerd.pipeline.protocol.link_messages import FrameTimings
+from placerd.pipeline.runtime.batching import BatchSize
 
 # A frame in each slot and this many behind them keep the head's cores busy; more would only wait.
 QUEUED_HOME_FRAMES = 1
@@ -26,6 +27,7 @@ class Lane:
         self.share = 1.0
         self.credit = 0.0
         self.frames = 0
+        self.batch = BatchSize()
         self.resting_until_s = 0.0
         self.retired_s: float | None = None
         """When the plan moved away from it."""
@@ -46,9 +48,10 @@ class Lane:
         rivals = (lane for lane in lanes if lane is not self and self.shares_peer(lane))
         held_up_s = max((lane._slowest_s for lane in rivals), default=0.0)
         behind = held_up_s / self._slowest_s if self._slowest_s else 0.0
-        return min(
-            math.ceil(self._overlap + behind + SPARE_FRAMES), self._slots + len(self.stages) + 3
-        )
+        needed = math.ceil(self._overlap + behind + SPARE_FRAMES)
+        # Each node on the way may be gathering a batch.
+        gathering = len(self.stages) * (self.batch.frames - 1)
+        return min(needed, self._slots + len(self.stages) + 3) + gathering
 
     def learn(self, timings: FrameTimings, *, wait_s: float) -> None:
         """Little's law: a frame's time on an empty route, over the time of the slowest part.
@@ -77,12 +80,17 @@ class Lane:
         self._overlap += SMOOTHING * (min(max(1.0, overlap), 100.0) - self._overlap)
 
 
-def choose(lanes: Sequence[Lane], home_backlog: int, home_slots: int = 1) -> Lane | None:
+def home_places(slots: int, batch_frames: int) -> int:
+    """How many frames the head's threads may have at once, running or waiting."""
+    return slots + (QUEUED_HOME_FRAMES if batch_frames == 1 else slots + batch_frames - 1)
+
+
+def choose(lanes: Sequence[Lane], *, is_home_full: bool) -> Lane | None:
     """The lane whose turn it is, or else the next one that has room and may pass."""
     total = sum(lane.share for lane in lanes)
     passed: list[Lane] = []
     for lane in sorted(lanes, key=lambda lane: -lane.credit - lane.share / total):
-        full_here = lane.home_span and home_backlog >= home_slots + QUEUED_HOME_FRAMES
+        full_here = lane.home_span and is_home_full
         full = full_here or (lane.peers and lane.frames >= lane.window(lanes))
         if not full and all(map(lane.may_pass, passed)):
             _settle(lanes, lane, total)

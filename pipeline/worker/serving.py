@@ -140,7 +140,7 @@ class PeerService:
         compute = partial(_compute, step, memory, head, work, body)
         then = partial(self._pass_on, head, work, len(body))
         account = self._accounts[work.head]
-        account.slots = model.setup.parallel_frames
+        account.slots, account.is_batched = model.setup.parallel_frames, work.is_batched
         self._context.compute.run(compute, then, account)
 
     def _keep_accounts(self, heads: set[str]) -> None:

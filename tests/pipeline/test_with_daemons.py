@@ -8,10 +8,12 @@ from PIL import Image
 
 from placerd.daemon.planning.views import MEMORY_RESERVE_BYTES
 from placerd.pipeline import Client, FrameError
+from placerd.pipeline.client_session import Session
 from placerd.pipeline.model.store import ModelStore
 from tests.support.boards import put
 from tests.support.broker import Listener
 from tests.support.cluster import Cluster, problem_codes
+from tests.support.load import Load
 from tests.support.models import (
     assert_same_outputs,
     random_frame,
@@ -130,3 +132,23 @@ def test_an_input_that_must_stay_is_not_sent_along_a_skip_connection(tmp_path):
         with pytest.raises(AssertionError, match="the first split that does not is 3"):
             head.command("pin", split=2)
         head.pin_split(3)
+
+
+def test_a_flood_crosses_a_split_in_batches_unless_latency_counts(tmp_path, monkeypatch):
+    def note_room(session):
+        batches.append(session._batch_frames)
+        return wait_for_room(session)
+
+    batches, wait_for_room = [1], Session.wait_for_room
+    monkeypatch.setattr(Session, "wait_for_room", note_room)
+    model = tiny_cnn(tmp_path / "tiny.onnx")
+    with Cluster() as cluster:
+        head = cluster.node("a", pipeline={"model": model})
+        cluster.node("b")
+        head.wait_for_peers("b")
+        head.pin_split(2)
+        with Load(head.socket, model) as load:
+            wait_for(lambda: sum(batch > 1 for batch in batches) > 200)
+            head.command("set", objective="latency")
+            wait_for(lambda: batches[-200:] == [1] * 200)
+            load.wait_for_more()

@@ -12,7 +12,7 @@ class Board:
         self.own, self.guest = Account(), Account(is_guest=True)
 
     def serve(self, *, takes_s=0.01, meanwhile=lambda: None):
-        def run(job):
+        def run(job, _):
             self.served.append(job)
             meanwhile()
             self.now_s += takes_s
@@ -40,7 +40,7 @@ def test_guests_get_equal_time(board):
         board.queue.put("quick", board.guest)
         board.queue.put("slow", slow)
 
-    def run(job):
+    def run(job, _):
         board.served.append(job)
         board.now_s += 3 if job == "slow" else 1
 

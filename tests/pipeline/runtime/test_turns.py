@@ -22,7 +22,7 @@ class Board:
         """Returns the time that each account got."""
         used_s, end_s = Counter(), self.now_s + duration_s
 
-        def serve(job):
+        def serve(job, _):
             account, job_s = job
             self.now_s += job_s
             used_s[account] += job_s
@@ -55,5 +55,5 @@ def test_the_jobs_of_one_model_keep_their_order():
     for number in range(5):
         queue.put(number, account)
     for _ in range(5):
-        queue.serve_next(served.append)
+        queue.serve_next(lambda job, _: served.append(job))
     assert served == list(range(5))
