@@ -177,6 +177,9 @@ def make_it_find_ten(network, batch):
         scorer.weight[:10], scorer.bias[:10] = fitted.weight, fitted.bias
         # Each side lies about four cells from the centre, so that an object's five boxes overlap.
         head.cv2[1][-1].bias.view(4, -1)[:, 4] = 6
+        # Random layers magnify rounding, until no two engines would agree on the boxes.
+        for branch in head.cv2:
+            branch[-1].weight /= 10
 
 
 def findings(result):
