@@ -150,12 +150,17 @@ def test_a_frame_that_takes_longer_than_the_keep_alive_is_not_taken_for_a_death(
 
 
 def test_frames_leave_a_collapsed_link_once_the_plan_has(bench):
+    def frames_are_stuck():
+        latest = bench.head.own_reports(since)[-3:]
+        under_way = [r.queue_depths["under_way"] for r in latest if not r.traffic.delivered_frames]
+        return len(under_way) == 3 and all(under_way)
+
     bench.follow(Route.cut("head", "a", 1, BLOCKS))
     with bench.load() as load:
         bench.wait_until_used("a")
         since = bench.head.settle()
         with slowed(bench.to_a, 0.02):  # Alive, but nearly half a minute for each frame.
-            bench.head.settle()
+            wait_for(frames_are_stuck)
             bench.head.order(routes=(Route.whole("head", BLOCKS),))
             load.wait_for_more(300)
             wait_for(lambda: any(report.rerun_frames for report in bench.head.own_reports(since)))
