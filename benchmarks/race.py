@@ -25,7 +25,7 @@ def measure(path: Path, races: int) -> None:
         choices: Counter[str] = Counter()
         for _ in range(races):
             started_s = time.monotonic()
-            race = race_apart(graph, usual, contenders(EngineSettings(), usual))
+            race = race_apart(graph, usual, contenders(EngineSettings(), graph, usual))
             board = "quiet" if race.was_quiet else "busy"
             print(f"{path.stem}: {time.monotonic() - started_s:.1f} s on a {board} board")
             first = race.entries[0]

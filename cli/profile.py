@@ -99,7 +99,7 @@ def _race(
     settings = EngineSettings(compute_precision=precision)
     usual = usual_setup(settings, graph)
     try:
-        return race_apart(graph, usual, contenders(settings, usual))
+        return race_apart(graph, usual, contenders(settings, graph, usual))
     except NoOutcomeError as error:
         click.echo(f"The engines were not raced: {error}.", err=True)
         return None

@@ -2,8 +2,11 @@
 
 import os
 
+from msgspec.structs import replace
+
 from placerd.pipeline.engines.interface import openvino_version
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
+from placerd.pipeline.engines.paired_session import is_small
 from placerd.pipeline.engines.providers import CPU_ONLY, usable_providers
 from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.model.graph import ModelGraph
@@ -44,7 +47,9 @@ def named_setup(settings: EngineSettings, usual: EngineSetup) -> EngineSetup:
     return _on_openvino(usual.parallel_frames, usual.threads, settings.compute_precision)
 
 
-def contenders(settings: EngineSettings, usual: EngineSetup) -> list[EngineSetup]:
+def contenders(
+    settings: EngineSettings, graph: ModelGraph, usual: EngineSetup
+) -> list[EngineSetup]:
     """What is worth racing against the usual setup, the most promising first."""
     if settings.threads or settings.providers != CPU_ONLY:
         return []
@@ -54,6 +59,8 @@ def contenders(settings: EngineSettings, usual: EngineSetup) -> list[EngineSetup
     if settings.engine != "onnxruntime" and openvino_version():
         precisions: list[ComputePrecision] = [settings.compute_precision, "exact"]
         setups += [_on_openvino(n, max(1, cores // n), p) for p in precisions for n in slot_counts]
+        if is_small(graph):
+            setups = [replace(setup, lone_threads=cores) for setup in setups]
     if settings.engine != "openvino":
         # Fewer threads for a lone frame, and fewer frames at once.
         divisions = [(slots, max(1, cores // 2)), (slots, 1), (slot_counts[-1], cores)]

@@ -6,13 +6,14 @@ import mmap
 import threading
 from collections.abc import Iterable, Sequence
 
-from onnx import ModelProto
+from msgspec.structs import replace
 
 from placerd.core.plan import Span
 from placerd.pipeline.engines.interface import TITLES, EngineSession
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
 from placerd.pipeline.engines.onnx_runtime import OnnxRuntimeSession
 from placerd.pipeline.engines.openvino import OpenVinoSession
+from placerd.pipeline.engines.paired_session import PairedSession, is_small
 from placerd.pipeline.engines.providers import CPU_ONLY
 from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.engines.run_watch import Run
@@ -50,7 +51,7 @@ class StageSession:
         """What dropping it frees, which is less than building it took."""
         self.run_size = RunSize(graph, span)
         try:
-            self._session = self._open(model, graph, providers)
+            self._session = self._open_for_slots(graph, providers)
         except Exception as error:
             title = TITLES[setup.engine]
             raise ModelError(f"{title} cannot load {self._label}: {error}") from error
@@ -69,15 +70,29 @@ class StageSession:
         except Exception as error:
             raise ModelError(f"{self._label} failed: {error}") from error
 
+    def _open_for_slots(self, graph: ModelGraph, providers: Sequence[str]) -> EngineSession:
+        setup = self.setup
+        # ONNX Runtime's slots share their threads, so they get a session apart only with one each.
+        can_pair = is_small(graph) and (setup.engine == "openvino" or setup.threads == 1)
+        if setup.lone_threads == setup.threads or not can_pair:
+            return self._open(graph, setup, providers)
+        self.held_bytes *= 2
+        lone = replace(setup, parallel_frames=1, threads=setup.lone_threads)
+        return PairedSession(
+            lone=self._open(graph, lone, providers),
+            side_by_side=self._open(graph, replace(setup, lone_threads=setup.threads), providers),
+        )
+
     def _open(
-        self, model: ModelProto, graph: ModelGraph, providers: Sequence[str]
+        self, graph: ModelGraph, setup: EngineSetup, providers: Sequence[str]
     ) -> EngineSession:
-        if self.setup.engine == "openvino":
-            return OpenVinoSession(model, graph.package, self.setup)
+        model = graph.extract(self.span)  # An engine may change it.
+        if setup.engine == "openvino":
+            return OpenVinoSession(model, graph.package, setup)
         # An arena never shrinks, so one large frame or a queue of results would swell it for good.
         may_swell = self.run_size.is_open or self.run_size.output_bytes > MAX_ARENA_OUTPUT_BYTES
         return OnnxRuntimeSession(
-            model, graph.package, self.setup, providers=providers, use_arena=not may_swell
+            model, graph.package, setup, providers=providers, use_arena=not may_swell
         )
 
 

@@ -51,15 +51,17 @@ class Reference:
         return self._frames[0]
 
     def fault_of(self, stage: StageSession) -> str | None:
-        """Every slot is used at once and each frame twice, as a fault may show only then."""
+        """Each frame runs alone, and twice with every slot in use: a fault may show in only one."""
         title, slots = TITLES[stage.setup.engine], stage.setup.parallel_frames
-        cases = [index % len(self._frames) for index in range(2 * max(slots, len(self._frames)))]
+        alone = list(range(len(self._frames)))
+        together = [index % len(alone) for index in range(2 * max(slots, len(alone)))]
         try:
+            results = list(map(stage.run, self._frames))
             with ThreadPoolExecutor(slots) as pool:
-                results = list(pool.map(stage.run, (self._frames[case] for case in cases)))
+                results += pool.map(stage.run, (self._frames[case] for case in together))
         except ModelError as error:
             return f"on {title}, {error}"
-        for case, result in zip(cases, results, strict=True):
+        for case, result in zip(alone + together, results, strict=True):
             if error_text := self._difference(result, case, stage.setup.compute_precision):
                 return f"{title} does not agree with ONNX Runtime: {error_text}"
         return None

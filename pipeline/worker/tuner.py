@@ -50,7 +50,7 @@ class Tuner:
         """Why nothing but the usual setup may be used."""
         if self._named != self.usual and not openvino_version():
             self._bar = NOT_INSTALLED
-        self._contenders = [] if self._bar else setups.contenders(settings, self.usual)
+        self._contenders = [] if self._bar else setups.contenders(settings, graph, self.usual)
         conditions = (self.usual, self._contenders, setups.core_count(), openvino_version())
         folder = Path(context.settings.state_dir) / "engines"
         self._found = Findings(cache.path_for(folder, graph, *conditions), graph.model_id)

@@ -71,8 +71,9 @@ def test_the_engines_can_take_turns_at_every_cut(tmp_path, build):
         assert_same_outputs(tensors, expected)
 
 
-def test_frames_side_by_side_keep_their_own_inputs_and_outputs(path):
-    setup = EngineSetup(engine="openvino", parallel_frames=2)
+@pytest.mark.parametrize("lone_threads", [1, 2])
+def test_frames_side_by_side_keep_their_own_inputs_and_outputs(path, lone_threads):
+    setup = EngineSetup(engine="openvino", parallel_frames=2, lone_threads=lone_threads)
     stage, whole = StageSession(models.open_graph(path), (0, 4), setup), models.whole_model(path)
     frames = [random_frame(seed) for seed in range(40)]
     for frame in frames[::3]:

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import astuple
 
-from placerd.pipeline.engines import setups
+from placerd.pipeline.engines import paired_session, setups
 from placerd.pipeline.engines.memory import RESERVE_BYTES
 from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.protocol.engine_setup import EngineSettings
@@ -26,7 +26,7 @@ def division(setup):
 
 def raced(graph, **settings):
     settings = EngineSettings(**settings)
-    return setups.contenders(settings, setups.usual_setup(settings, graph))
+    return setups.contenders(settings, graph, setups.usual_setup(settings, graph))
 
 
 @pytest.mark.parametrize(
@@ -56,13 +56,19 @@ def test_a_board_that_is_short_of_memory_has_fewer_slots(graph, monkeypatch, fre
 
 def test_by_default_both_engines_race_in_exact_precision(graph):
     assert list(map(astuple, raced(graph))) == [
-        ("openvino", "exact", 4, 1, 1),
-        ("openvino", "exact", 2, 2, 2),
+        ("openvino", "exact", 4, 1, 4),
+        ("openvino", "exact", 2, 2, 4),
         ("openvino", "exact", 1, 4, 4),
         ("onnxruntime", "exact", 4, 1, 2),
         ("onnxruntime", "exact", 4, 1, 1),
         ("onnxruntime", "exact", 1, 4, 4),
     ]
+
+
+def test_a_large_model_is_never_compiled_twice(graph, monkeypatch):
+    monkeypatch.setattr(paired_session, "MAX_MODEL_BYTES", len(graph.package.file.content) - 1)
+    assert list(map(division, raced(graph, engine="openvino"))) == [(4, 1, 1), (2, 2, 2), (1, 4, 4)]
+    assert raced(graph, engine="openvino", parallel_frames=2) == []
 
 
 @pytest.mark.parametrize(
@@ -81,7 +87,7 @@ def test_what_the_config_fixes_is_the_same_in_every_contender(graph, settings):
         {"threads": 1},
         {"threads": 2, "parallel_frames": 2},
         {"providers": (AZURE,)},
-        {"engine": "openvino", "parallel_frames": 2},
+        {"engine": "openvino", "parallel_frames": 1},
     ],
     ids=str,
 )
