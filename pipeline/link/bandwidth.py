@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from placerd.core.probing import PROBE_PERIOD_S, ProbeTimer
+
 # Short enough that a fall shows in full within two seconds.
 WINDOW_S = 1.0
 # Less than either of these says more about the scheduler than about the link.
@@ -21,7 +23,6 @@ MIN_TIMED_SHARE = 0.1
 STALL_S = 0.1
 
 PROBE_SHARE = 0.008
-PROBE_PERIOD_S = 5.0
 # Even if that takes more than its share, or a link that has recovered would stay unused.
 MAX_PROBE_PERIOD_S = 15.0
 MIN_PROBE_BYTES = 8 << 10
@@ -121,10 +122,12 @@ class BandwidthEstimate:
         self._probe_due_s = 0.0
         self._probe: tuple[float, int] | None = None
         self._spent_bytes = 0
+        self._timer = ProbeTimer()
 
     def update(self, now_s: float, bytes_per_s: float) -> None:
         self.bytes_per_s = bytes_per_s
-        self._probe_due_s = max(self._probe_due_s, now_s + PROBE_PERIOD_S)
+        usual_s = max(self._probe_due_s - now_s, PROBE_PERIOD_S)
+        self._probe_due_s = now_s + self._timer.wait_s(now_s, bytes_per_s, usual_s)
 
     def start_probe(self, now_s: float) -> int:
         """How many bytes of padding to send now; mostly none."""
@@ -146,5 +149,6 @@ class BandwidthEstimate:
             return
         self.bytes_per_s = bytes_per_s or size / max(now_s - sent_s, 1e-6)
         rest_s = self._spent_bytes / (PROBE_SHARE * self.bytes_per_s)
-        self._probe_due_s = now_s + min(max(rest_s, PROBE_PERIOD_S), MAX_PROBE_PERIOD_S)
+        usual_s = min(max(rest_s, PROBE_PERIOD_S), MAX_PROBE_PERIOD_S)
+        self._probe_due_s = now_s + self._timer.wait_s(now_s, self.bytes_per_s, usual_s)
         self._spent_bytes = 0

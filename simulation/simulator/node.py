@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from placerd.core.board import ClockRequest, Clocks
 from placerd.core.observation import NodeView
 from placerd.core.plan import Span
+from placerd.core.probing import PROBE_PERIOD_S, ProbeTimer
 from placerd.simulation.boards import PI5, BoardKind
 from placerd.simulation.simulator.flow import RouteFlow
 from placerd.simulation.simulator.ondemand import MIN_NOTICED_S
@@ -32,7 +33,6 @@ MIN_SHARE = 1e-3
 # A link's rate is averaged over the frames it carries; an idle one is only probed now and then.
 ESTIMATE_LAG_S = 1.0
 ESTIMATE_NOISE = 0.05
-PROBE_PERIOD_S = 5.0
 PROBE_NOISE = 0.15
 
 # A peer's report sometimes just misses the head's decision.
@@ -82,7 +82,8 @@ class SimulatedNode:
         self._building_s: dict[Span, float] = {}
 
         self.estimated_bytes_per_s = self.bytes_per_s(0.0, scenario.period_s)
-        self._measured_s = 0.0
+        self._measured_s, self._probe_wait_s = 0.0, PROBE_PERIOD_S
+        self._probe_timer = ProbeTimer()
 
     def bytes_per_s(self, now_s: float, duration_s: float) -> float:
         return BYTES_PER_MBIT * max(SLOWEST_MBPS, self.setup.link_mbps.mean(now_s, duration_s))
@@ -208,7 +209,7 @@ class SimulatedNode:
     def _measure_link(self, now_s: float, period_s: float, carried_frames: bool) -> None:
         error = self._noise.gauss()
         unmeasured_s = now_s - self._measured_s
-        if not carried_frames and unmeasured_s < PROBE_PERIOD_S:
+        if not carried_frames and unmeasured_s < self._probe_wait_s:
             return
         noise = ESTIMATE_NOISE if carried_frames else PROBE_NOISE
         sample = self.bytes_per_s(max(0.0, now_s - period_s), period_s) * (1 + noise) ** error
@@ -216,3 +217,4 @@ class SimulatedNode:
             self.estimated_bytes_per_s, sample, unmeasured_s, ESTIMATE_LAG_S
         )
         self._measured_s = now_s
+        self._probe_wait_s = self._probe_timer.wait_s(now_s, self.estimated_bytes_per_s)

@@ -117,6 +117,19 @@ def test_probes_see_a_recovery_within_ten_seconds():
     assert list(steps)[-1][2] == pytest.approx(12e6, rel=0.01)
 
 
+@pytest.mark.parametrize(("lasts_s", "probes"), [(1.5, 2), (60, 6)])
+def test_a_collapsed_link_is_probed_again_soon_but_not_for_long(lasts_s, probes):
+    estimate, probed_s = BandwidthEstimate(), []
+    estimate.update(0, 12e6)
+    estimate.update(1, 1e5)
+    for now_s in (quarter / 4 for quarter in range(5, 36)):
+        if estimate.start_probe(now_s):
+            probed_s.append(now_s)
+            estimate.end_probe(now_s, 1e5 if now_s < 1 + lasts_s else 12e6)
+    assert probed_s[0] < 2
+    assert sum(time_s < 7 for time_s in probed_s) == probes
+
+
 def test_a_link_that_carries_measured_traffic_is_not_probed():
     estimate = BandwidthEstimate()
     for now_s in range(60):
