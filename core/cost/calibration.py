@@ -28,6 +28,8 @@ FASTEST_LINK_BYTES_PER_S = 1e12
 # Nothing times TLS and TCP, so their CPU time at each end is taken to be this share of what zstd
 # needs for as many bytes. That scales with the board, and the learned overlap takes up the rest.
 NETWORK_OVER_ZSTD = 0.4
+# Handing a frame on takes about 0.4 ms at each end on x86, which is the time of this many bytes.
+HANDLING_BYTES = 400_000
 # Two stages took up to 3% longer than the whole model, since nothing is fused across a cut.
 CUT_OVERHEAD_RATIO = 0.015
 # Firmware throttling comes and goes between readings, so a cap is remembered for a moment.
@@ -170,7 +172,7 @@ class NodeCalibration:
 
 
 class LinkEstimate:
-    """A smoothed bandwidth that still follows a collapse at once."""
+    """A smoothed bandwidth that still follows a collapse, and the recovery from one, at once."""
 
     def __init__(self, link: Link) -> None:
         self._log_rate = log_rate(link)
@@ -181,7 +183,7 @@ class LinkEstimate:
         error = log_rate(link) - self._log_rate
         gain = 1 - math.exp(-elapsed_s / memory_s)
         self._variance.add(min(error**2, LINK_JUMP**2), elapsed_s)
-        self._log_rate += error if error < -LINK_JUMP else gain * error
+        self._log_rate += error if abs(error) > LINK_JUMP else gain * error
         self.round_trip_s += gain * (link.round_trip_ms / 1000 - self.round_trip_s)
 
     @property
@@ -223,7 +225,7 @@ class Transfers:
 
     def cpu_s(self) -> tuple[Floats, Floats]:
         """All that a hop asks of its sender's CPU, and of its receiver's."""
-        each_end_s = self.wire_bytes * self.network_s_per_byte + self._cut_s
+        each_end_s = (self.wire_bytes + HANDLING_BYTES) * self.network_s_per_byte + self._cut_s
         return self.encode_s + each_end_s, self.decode_s + each_end_s
 
     def learn_size(self, hop: HopSample) -> None:
@@ -309,7 +311,8 @@ class Calibration:
         return usage
 
     def _count_hop(self, hop: HopSample, link: Link | None, usage: ResourceUse) -> None:
-        network_s = hop.wire_bytes * self.transfers.network_s_per_byte
+        handled_bytes = hop.wire_bytes + hop.frames * HANDLING_BYTES
+        network_s = handled_bytes * self.transfers.network_s_per_byte
         for name, codec_s in ((hop.sender, hop.encode_s), (hop.receiver, hop.decode_s)):
             usage.busy_s[name] += codec_s + network_s * self.nodes[name].codec_slowness.value
         if link:

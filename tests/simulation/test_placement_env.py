@@ -30,7 +30,7 @@ def test_both_kinds_pass_gymnasiums_checks(table):
 def test_the_reward_is_the_speed_up_at_the_episodes_bandwidth():
     env = PlacementEnv(make_profile())
     assert play(env, (0, 0, 0, 0), 1)[0] == pytest.approx(1)
-    assert play(env, (0, 0, 1, 1), 1000)[0] > 1.9
+    assert play(env, (0, 0, 1, 1), 1000)[0] > 1.8
     assert play(env, (0, 0, 1, 1), 1)[0] < 0.1
 
 

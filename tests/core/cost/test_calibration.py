@@ -10,7 +10,7 @@ from placerd.core.board import Verdict
 from placerd.core.cost.thermal import Heating
 from placerd.core.observation import HopSample, Traffic
 from placerd.core.plan import Plan, Route
-from tests.support.observations import PI, make_node, make_observation
+from tests.support.observations import PI, make_node, make_observation, make_profile
 from tests.support.planning import Periods, planner_for, stage_times
 
 HOME = Plan((Route.whole("a", 4),))
@@ -166,3 +166,19 @@ def test_a_pi_5_on_one_thread_is_found_to_follow_its_clock_after_all():
         traffic = stage_times(("a", 0, 4, 100 * (2_400_000 / khz) ** 0.9))
         periods.run(3, pi5_at(khz), plan=HOME, traffic=traffic)
     assert fps(periods, at_khz(HOME, 1_500_000)) == pytest.approx(10 * 0.625**0.9, rel=0.04)
+
+
+def test_a_link_that_is_back_from_a_dropout_is_believed_at_once():
+    periods = Periods()
+    periods.run(3, mbps=40)
+    before_fps = fps(periods, AWAY)
+    periods.run(1, mbps=1)
+    periods.run(1, mbps=40)
+    assert fps(periods, AWAY) == pytest.approx(before_fps, rel=0.05)
+
+
+def test_even_a_tiny_tensor_takes_time_to_hand_on():
+    profile = make_profile(times_ms=(2.0,) * 4, sizes=(600_000, 1000, 1000, 1000, 1000))
+    planner = planner_for(make_observation(profile=profile))
+    cut_fps = planner.predict(Plan((Route.cut("a", "b", 2, 4),))).capacity_fps
+    assert cut_fps < 1.6 * planner.predict(HOME).capacity_fps
