@@ -25,6 +25,7 @@ from placerd.pipeline.protocol.engine_setup import EngineSetup
 # A build's peak is an estimate, and the first runs then take more.
 BUILD_MARGIN_RATIO = 1.5
 MAX_ARENA_OUTPUT_BYTES = 8 << 20
+PAIR_MEMORY_SHARE = 0.25
 ONE_THREAD = EngineSetup()
 
 
@@ -72,9 +73,7 @@ class StageSession:
 
     def _open_for_slots(self, graph: ModelGraph, providers: Sequence[str]) -> EngineSession:
         setup = self.setup
-        # ONNX Runtime's slots share their threads, so they get a session apart only with one each.
-        can_pair = is_small(graph) and (setup.engine == "openvino" or setup.threads == 1)
-        if setup.lone_threads == setup.threads or not can_pair:
+        if not self._suits_a_pair(graph):
             return self._open(graph, setup, providers)
         self.held_bytes *= 2
         lone = replace(setup, parallel_frames=1, threads=setup.lone_threads)
@@ -82,6 +81,17 @@ class StageSession:
             lone=self._open(graph, lone, providers),
             side_by_side=self._open(graph, replace(setup, lone_threads=setup.threads), providers),
         )
+
+    def _suits_a_pair(self, graph: ModelGraph) -> bool:
+        setup = self.setup
+        # ONNX Runtime's slots share their threads, so they get a session apart only with one each.
+        has_own_threads = setup.engine == "openvino" or setup.threads == 1
+        if setup.lone_threads == setup.threads or not (has_own_threads and is_small(graph)):
+            return False
+        # No plan counts the second session, so it is built only where memory is ample.
+        runs_bytes = (setup.parallel_frames + 1) * self.run_size.usual_peak_bytes
+        pair_bytes = 2 * graph.memory_bytes(self.span) + runs_bytes
+        return pair_bytes <= PAIR_MEMORY_SHARE * (available_bytes() - RESERVE_BYTES)
 
     def _open(
         self, graph: ModelGraph, setup: EngineSetup, providers: Sequence[str]

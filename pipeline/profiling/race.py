@@ -1,6 +1,6 @@
 """Finds the fastest setup for a model on this board. This runs in a throwaway process.
 
-Each contender meets the usual setup in a *duel* of several rounds, so only two sessions exist at a
+Each contender meets the usual setup in a *duel* of several rounds, so only two are built at a
 time. A round times both, one straight after the other, and only their ratio counts: a change of
 clock or of load between rounds then favours neither.
 """

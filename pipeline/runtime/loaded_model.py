@@ -75,6 +75,7 @@ class LoadedModel:
         on_change: Callable[[], None] = lambda: None,
         on_damaged: Callable[[], None] = lambda: None,
     ) -> None:
+        is_guest = settings is None
         settings = self.settings = settings or context.settings
         self.graph = graph
         self.account = Account()
@@ -84,9 +85,10 @@ class LoadedModel:
         self.setup = tuner.chosen
         self.account.slots = self.setup.parallel_frames
         self._slots = threading.Semaphore(self.setup.parallel_frames)
-        # One more thread decodes and packs frames while every slot is busy. With a slot for each
-        # core it would only take a core from one of them.
-        has_spare_thread = settings.threads is None and tuner.usual.parallel_frames < core_count()
+        # One more thread decodes and packs frames while every slot is busy, if there is a core for
+        # it. It also starts the board's own frame while guests hold every slot.
+        is_useful = is_guest or tuner.usual.parallel_frames < core_count()
+        has_spare_thread = settings.threads is None and core_count() > 1 and is_useful
         context.compute.grow_to(tuner.usual.parallel_frames + has_spare_thread)
         self._preprocessing = preprocessing
         self._picture = pictures.picture_input(graph)

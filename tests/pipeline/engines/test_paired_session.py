@@ -25,9 +25,11 @@ def test_only_a_frame_that_finds_no_other_gets_the_lone_session():
 
 
 @pytest.mark.parametrize(
-    ("max_bytes", "expected"), [(1 << 30, [(1, 2), (2, 1)]), (0, [(2, 2)])], ids=["small", "large"]
+    ("max_bytes", "free_bytes", "expected"),
+    [(1 << 30, 1 << 30, [(1, 2), (2, 1)]), (0, 1 << 30, [(2, 2)]), (1 << 30, 0, [(2, 2)])],
+    ids=["small", "large", "short of memory"],
 )
-def test_only_a_small_model_is_built_twice(tmp_path, monkeypatch, max_bytes, expected):
+def test_only_a_small_model_is_built_twice(tmp_path, monkeypatch, max_bytes, free_bytes, expected):
     def noted(model, package, setup, **options):
         built.append((setup.parallel_frames, setup.lone_threads))
         return plain(model, package, setup, **options)
@@ -37,6 +39,7 @@ def test_only_a_small_model_is_built_twice(tmp_path, monkeypatch, max_bytes, exp
     graph, whole = models.open_graph(path), models.whole_model(path)
     monkeypatch.setattr(stages, "OnnxRuntimeSession", noted)
     monkeypatch.setattr(paired_session, "MAX_MODEL_BYTES", max_bytes)
+    monkeypatch.setattr(stages, "available_bytes", lambda: free_bytes)
     stage = StageSession(graph, (0, 4), EngineSetup(parallel_frames=2, lone_threads=2))
     assert built == expected
     frames = [models.random_frame(seed) for seed in range(40)]
