@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.pipeline_testbed import describe
+from placerd.core.observation import Observation
 from placerd.core.plan import Route
 from placerd.pipeline import Client
 from tests.support import resnet
@@ -154,10 +155,15 @@ def measure_uneven(cameras, busy, seconds, *, settle_s):
     """Returns the light camera's 95th percentile."""
     heavy, light = cameras[busy], cameras[1 - busy]
     ratios = (LIGHT, HEAVY) if busy else (HEAVY, LIGHT)
-    plans = []
-    start_s, end_s = run(
-        cameras, ratios, settle_s + seconds, each_second=lambda: plans.append(routes_of(heavy.head))
-    )
+    plans, stages_ms = [], collections.defaultdict(list)
+
+    def look():
+        seen = msgspec.convert(heavy.head.command("observe"), Observation)
+        plans.append(seen.plan.routes)
+        for stage in seen.traffic.stages if len(plans) > settle_s else ():
+            stages_ms[stage.node].append(1000 * stage.compute_s / stage.frames)
+
+    start_s, end_s = run(cameras, ratios, settle_s + seconds, each_second=look)
     window = (start_s + settle_s, end_s)
     print(
         f"  {'ab'[busy]} at {HEAVY}x delivers {heavy.delivered_ratio(*window):.1%} "
@@ -166,6 +172,9 @@ def measure_uneven(cameras, busy, seconds, *, settle_s):
         f"95% of them within {p95_ms(light, *window):.0f} ms"
     )
     show_plans(plans[settle_s - 1 :])
+    # A virtual machine's speed may halve for seconds, and the load does not follow.
+    spans = (f"{min(ms):.0f} to {max(ms):.0f} ms on {node}" for node, ms in stages_ms.items())
+    print(f"    its stage took {', and '.join(spans)}; {1000 / heavy.alone_fps:.0f} ms at first")
     return p95_ms(light, *window)
 
 
