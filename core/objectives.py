@@ -147,6 +147,6 @@ def _rate_miss(goal: Goal, traffic: Traffic, speedup: float) -> float:
     if goal.target_fps is not None:
         return rate_shortfall(goal, traffic)
     # A client that is always blocked misses by the same share at any rate. Faster must still pay.
-    missed = 1 - traffic.delivered_frames / max(traffic.offered_frames - 1, 1e-9)
-    dropped = missed if traffic.offered_frames > 1 else 0.0
+    due_frames = traffic.offered_frames - max(1, traffic.backlog_frames)
+    dropped = 1 - traffic.delivered_frames / due_frames if due_frames > 0 else 0.0
     return max(0.0, dropped, blocked_ratio(traffic) / (1 + speedup))

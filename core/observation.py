@@ -23,6 +23,11 @@ class Goal(Struct, frozen=True, kw_only=True):
     transfer_precision: Precision = "exact"
     keep_input_local: bool = False
 
+    @property
+    def lets_frames_wait(self) -> bool:
+        """Whether watts count, and a frame's latency does not."""
+        return self.objective == "energy" and self.max_latency_ms is None
+
 
 class NodeView(Struct, frozen=True, kw_only=True):
     """A node that can take work now: the head, or a leased peer that has the model."""

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from placerd.core.observation import Goal
+
 
 class Tuning(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     horizon_s: float = 6.0
@@ -16,6 +18,10 @@ class Tuning(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """To meet a target, count on a link being this many standard deviations slower."""
     headroom: float = 0.08
     """Capacity to keep above a target rate, as a share of it."""
+
+    def headroom_for(self, goal: Goal) -> float:
+        """Where frames may wait, their queue takes up the jitter, and half as much will do."""
+        return self.headroom / 2 if goal.lets_frames_wait else self.headroom
 
     @property
     def latency_margin(self) -> float:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from placerd.core.backlog import waiting_places
 from placerd.core.board import BoardState
 from placerd.core.names import main_model
 from placerd.core.observation import NodeView, Traffic
@@ -248,6 +249,8 @@ class OwnModels:
 
     def _orders(self, model: OwnModel, shedding: bool) -> ModelOrders:
         goal, rollout = self._settings.goal(model.name), model.planner.rollout
+        max_fps, seen = self._settings.max_fps(model.name), model.planner.observation
+        is_capped = max_fps or self._settings.caps.max_power_w  # Frames would then wait long.
         return ModelOrders(
             settings=model.settings,
             revision=model.revision,
@@ -257,8 +260,9 @@ class OwnModels:
             prepare=rollout.spans_on(self._node),
             transfer_precision=goal.transfer_precision,
             keep_input_local=goal.keep_input_local,
-            max_fps=self._settings.max_fps(model.name),
+            max_fps=max_fps,
             may_batch=goal.objective == "throughput" and goal.max_latency_ms is None,
+            waiting_places=waiting_places(goal, seen.profile) if seen and not is_capped else 1,
         )
 
 

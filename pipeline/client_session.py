@@ -87,7 +87,7 @@ class Session:
         self._lock = lock
         self._ids = itertools.count()
         self._frames: dict[int, _Frame] = {}
-        self._batch_frames = 1
+        self._frames_ahead = 1
         self._delay_reason: str | None = None
         self._finished = False
         self._source_error: BaseException | None = None
@@ -172,7 +172,7 @@ class Session:
         frames = self._frames.values()
         if (
             sum(not frame.started and frame.answer is None for frame in frames)
-            >= self._batch_frames
+            >= self._frames_ahead
         ):
             return False
         if len(frames) < MIN_KEPT_FRAMES:
@@ -311,7 +311,7 @@ class Session:
         if frame is None:  # It timed out.
             return
         if header["type"] == "started":
-            frame.started, self._batch_frames = True, header.get("batch", 1)
+            frame.started, self._frames_ahead = True, header.get("ahead", 1)
         elif header["type"] == "result":
             tensors = wire_arrays.unpack(header["arrays"], message.body)
             self._answer(frame, Outputs(tensors, header.get("revision")))

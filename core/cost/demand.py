@@ -6,7 +6,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from placerd.core.cost.estimators import WeightedMean
-from placerd.core.cost.load_shape import LoadShape
+from placerd.core.cost.load_shape import LoadShape, counts_drops
 from placerd.core.objectives import blocked_ratio
 from placerd.core.observation import Goal, Traffic
 
@@ -21,7 +21,7 @@ JUMP_FRAMES = 1.5
 # The load has paused once this many frames have failed to come.
 PAUSED_AFTER_FRAMES = 2.0
 # A burst of unknown height is taken to be this many times what the plan can carry.
-SURGE_RATIO = 1.5
+SURGE_RATIO = 3.0
 # By Little's law, summed latency over time is the number of frames under way.
 ONE_AT_A_TIME_BELOW = 1.02
 ONE_AT_A_TIME_AFTER_S = 3.0
@@ -70,8 +70,7 @@ class DemandTracker:
             return
         self._idle_s = 0.0
         self._wanted_fps = self._guess_wanted_fps(traffic, blocked) if blocked else None
-        # A live source counts what it drops, so its rate is known.
-        self._wanted_is_known = traffic.offered_frames > traffic.delivered_frames + 1
+        self._wanted_is_known = counts_drops(traffic)
         if surge_fps:
             self._wanted_fps, self._wanted_is_known = surge_fps, True
             self._start_over(surge_fps, traffic.window_s)
@@ -111,11 +110,11 @@ class DemandTracker:
         """
         if not (self.shape.surged and self._offered):
             return None
-        usual_fps, peak_fps = min(self._offered.value, earlier_fps), self.shape.peak_fps
+        usual_fps, peak_fps = min(self._offered.value, earlier_fps), self.shape.wanted_peak_fps
         if traffic.offered_frames < JUMP * usual_fps * traffic.window_s + JUMP_FRAMES:
             return peak_fps if peak_fps > JUMP * usual_fps else None
         capacity_fps = _capacity_fps(traffic)
-        return peak_fps if peak_fps > capacity_fps else SURGE_RATIO * capacity_fps
+        return peak_fps if peak_fps > JUMP * capacity_fps else SURGE_RATIO * capacity_fps
 
     def _first_guess_fps(self) -> float:
         """Until a window has closed, one more frame may be just about to come."""
@@ -126,7 +125,7 @@ class DemandTracker:
     def _guess_wanted_fps(self, traffic: Traffic, blocked: float) -> float:
         if self._offered is None:
             return math.inf
-        if traffic.offered_frames > traffic.delivered_frames + 1:
+        if counts_drops(traffic):
             return max(self._offered.value, traffic.offered_frames / traffic.window_s)
         return max(self._offered.value, traffic.fps) * (1 + blocked)
 

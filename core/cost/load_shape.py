@@ -3,6 +3,7 @@
 import math
 
 from placerd.core.cost.estimators import WeightedMean
+from placerd.core.objectives import blocked_ratio
 from placerd.core.observation import Traffic
 
 # In seconds during which frames come, so that a peak is still known after an idle night.
@@ -12,6 +13,14 @@ MIN_WINDOW_S = 0.4
 # A burst is a spell in which the load is above this share of its peak.
 BURST_ABOVE_RATIO = 0.4
 USUAL_MEMORY_S = 45.0
+# Frames that travel in batches may leave a window's two counts this far apart.
+BATCHED_RATIO = 0.05
+
+
+def counts_drops(traffic: Traffic) -> bool:
+    """A live source counts the frames that it drops, so its rate is known. A client's is not."""
+    kept_frames = max(1, traffic.backlog_frames) + BATCHED_RATIO * traffic.delivered_frames
+    return traffic.offered_frames > traffic.delivered_frames + kept_frames
 
 
 class LoadShape:
@@ -19,6 +28,8 @@ class LoadShape:
 
     def __init__(self) -> None:
         self.peak_fps = 0.0
+        self.wanted_peak_fps = 0.0
+        """The same, with a guess at the frames that clients kept back when they had to wait."""
         self.latest = WeightedMean(0.0, prior_weight=0.0, memory=0.4)
         self.recent = WeightedMean(0.0, prior_weight=0.0, memory=4.0)
         self.usual = WeightedMean(0.0, prior_weight=0.0, memory=USUAL_MEMORY_S)
@@ -58,8 +69,12 @@ class LoadShape:
         if frames:
             # One of the frames may be in this window only by rounding.
             sure_fps = (frames - 1) / max(window_s, MIN_WINDOW_S)
-            faded_fps = self.peak_fps * math.exp(-window_s / PEAK_MEMORY_S)
-            self.peak_fps = max(faded_fps, sure_fps, self.recent.value)
+            kept = math.exp(-window_s / PEAK_MEMORY_S)
+            self.peak_fps = max(kept * self.peak_fps, sure_fps, self.recent.value)
+            unseen = 0.0 if counts_drops(traffic) else blocked_ratio(traffic)
+            self.wanted_peak_fps = max(
+                kept * self.wanted_peak_fps, sure_fps * (1 + unseen), self.peak_fps
+            )
         self._time_spell(window_s)
 
     def _time_spell(self, window_s: float) -> None:

@@ -35,12 +35,12 @@ class Proposer:
         self._tuning = tuning
         self._goal = model.observation.goal
         demand = model.demand
-        self._rate_fps = demand.required_fps * (1 + tuning.headroom)
-        self.peak_rate_fps = demand.peak_fps * (1 + tuning.headroom)
+        margin = 1 + tuning.headroom_for(self._goal)
+        self._rate_fps, self.peak_rate_fps = margin * demand.required_fps, margin * demand.peak_fps
         if demand.one_at_a_time and self._goal.objective == "throughput":
             self._rate_fps = min(demand.offered_fps, 1.0)
         self._thrifty = self._goal.objective == "energy" and math.isfinite(self._rate_fps)
-        self.low_floor = self._goal.objective == "energy" and self._goal.max_latency_ms is None
+        self.low_floor = self._goal.lets_frames_wait
         """A raised floor buys only latency."""
         # Where latency counts, the head alone may be the slow way.
         timed = self._goal.objective == "latency" or self._goal.max_latency_ms is not None

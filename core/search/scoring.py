@@ -22,7 +22,7 @@ class Scorer:
     def __init__(self, model: CostModel, tuning: Tuning) -> None:
         self._goal = model.observation.goal
         self._demand = model.demand
-        self._headroom = tuning.headroom
+        self._headroom = tuning.headroom_for(self._goal)
         self._latency_margin = tuning.latency_margin
         self._unit_ms = reference_ms(model.observation.profile)
         self._unit_w = idle_power_w(model.observation)

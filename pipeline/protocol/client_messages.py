@@ -39,7 +39,7 @@ class ListModels(_ClientMessage, frozen=True, tag="models"):
 
 class Started(_ClientMessage, frozen=True, omit_defaults=True):
     id: int
-    batch: int = 1
+    ahead: int = 1
     """How many frames that have not started the client may now have with the worker."""
 
 

@@ -113,6 +113,8 @@ class ModelOrders(Struct, frozen=True, kw_only=True):
     max_fps: float | None = None
     may_batch: bool = False
     """Under load, frames may wait a little to be handed over together."""
+    waiting_places: int = 1
+    """How many frames that have not started its clients may send between them."""
 
 
 class Orders(Struct, frozen=True, kw_only=True):

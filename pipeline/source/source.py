@@ -8,6 +8,7 @@ import collections
 import functools
 import itertools
 import logging
+import math
 import os
 import signal
 import threading
@@ -68,8 +69,10 @@ RETRY_DELAYS_S = (0.5, 30.0)
 ALIVE_PERIOD_S = 1.0
 # After a crash, this many frames go one at a time, so that another crash shows whose fault it is.
 FRAMES_ALONE = 32
-# So many frames of a video are kept whole while they are with the model, in case it is swapped.
-MAX_KEPT_ORIGINALS = 12
+# A video's frames are kept whole while they are with the model, in case it is swapped: this many,
+# or as many as have these pixels.
+MIN_KEPT_ORIGINALS = 12
+MAX_KEPT_PIXELS = 48_000_000
 
 
 _Fit = tuple[Size, Preprocessing]
@@ -175,7 +178,7 @@ class Source:
                         self._skip(frame)
                         continue
                     content = picture.for_model(*fit)
-                    if content is not picture and len(self._pending) < MAX_KEPT_ORIGINALS:
+                    if content is not picture and len(self._pending) < _kept_originals(content):
                         original = picture
             except SourceError as failure:
                 error = str(failure)
@@ -273,6 +276,10 @@ class Source:
         if isinstance(event, SourceForgot):
             with self._progress_lock:
                 self._progress.forget(event.marks)
+
+
+def _kept_originals(content: Content) -> int:
+    return max(MIN_KEPT_ORIGINALS, MAX_KEPT_PIXELS // math.prod(content.size))
 
 
 def _fit(reader: ResultReader) -> _Fit:

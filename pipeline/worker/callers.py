@@ -25,13 +25,12 @@ from placerd.pipeline.protocol.client_messages import (
 )
 from placerd.pipeline.protocol.wire import SEND_BUFFER_BYTES
 from placerd.pipeline.protocol.wire_arrays import Layout, Tensors
-from placerd.pipeline.runtime.batching import BatchSize
 from placerd.pipeline.runtime.context import WorkerContext, reason_for
 from placerd.pipeline.runtime.memory_budget import MemoryBudget
 
 MAX_CALLERS = 128
-# Past these, or with more than a batch of its frames waiting, a caller's socket is not read, which
-# holds back any client. `Client` stays within its batch, so its hanging up is seen at once.
+# Past these, or past its `frames_ahead`, a caller's socket is not read, which holds back any
+# client. `Client` stays within them, so its hanging up is seen at once.
 MAX_UNSENT_MESSAGES = 32
 MAX_UNSENT_SHARE = 0.25  # Of the budget for results.
 # A caller that stops for this long within a frame or a result loses its connection, if others
@@ -104,13 +103,12 @@ class Job:
     def has_started(self) -> bool:
         return not self._waiting
 
-    def start(self, *, may_batch: bool = False) -> None:
+    def start(self, *, frames_ahead: int = 1) -> None:
         if self._waiting:
-            batch = self.caller.batch
-            batch.note_start(may_batch=may_batch)
+            self.caller.frames_ahead = frames_ahead
             # A client counts the crashes that a frame has started in, so one alone is told at once.
-            more = batch.frames > 1 and self.caller.unanswered > 1
-            self.caller.send(Started(self._id, batch.frames), more=more)
+            more = frames_ahead > 1 and self.caller.unanswered > 1
+            self.caller.send(Started(self._id, frames_ahead), more=more)
         self._stop_waiting()
 
     def succeed(self, outputs: Tensors, revision: str | None = None) -> None:
@@ -144,7 +142,8 @@ class Caller(Connection[Request]):
         self.listener = listener
         self._memory = memory
         self.unanswered = 0
-        self.batch = BatchSize()
+        self.frames_ahead = 1
+        """How many frames that have not started it may send."""
         self.active_s = time.monotonic()
         """When bytes last moved, in either direction."""
         self.header_s = self.active_s
@@ -172,7 +171,7 @@ class Caller(Connection[Request]):
     def count_waiting(self, change: int) -> None:
         self._waiting_frames += change
         self.set_reading(
-            self._waiting_frames <= self.batch.frames
+            self._waiting_frames <= self.frames_ahead
             and not self.announced
             and self.unsent_messages < MAX_UNSENT_MESSAGES
             and not self._memory.is_over_limit(self.unsent_bytes / MAX_UNSENT_SHARE)

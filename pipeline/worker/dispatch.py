@@ -33,6 +33,7 @@ from placerd.pipeline.worker.callers import ClientListener, Job
 from placerd.pipeline.worker.lanes import Lane
 from placerd.pipeline.worker.offers import Offers
 from placerd.pipeline.worker.rate_cap import RateCap
+from placerd.pipeline.worker.read_ahead import ReadAhead
 from placerd.pipeline.worker.router import NO_ROUTE, Router
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,7 @@ class Dispatcher:
         self._flights: dict[int, _Flight] = {}
         self._home_backlog = 0
         self._home_batch = BatchSize()
+        self._read_ahead = ReadAhead()
 
     @property
     def frames_under_way(self) -> int:
@@ -107,6 +109,8 @@ class Dispatcher:
             self._give_oversized_a_turn()
         while self.waiting and not self.router.orders.hold and self._place(self.waiting[0]):
             self.waiting.popleft()
+        if self.waiting:
+            self._read_ahead.note_backlog()
         if not self.is_retired:
             waiting = self.waiting or self._listener.waiting_for(self._name)
             self._tally.note_blocked(bool(waiting) and not self.rate_cap.is_holding)
@@ -206,13 +210,13 @@ class Dispatcher:
         lane.frames += 1
         if not job.has_started:
             job.held_s = self.rate_cap.note_start(flight.started_s, job.arrived_s)
-        may_batch = self.router.orders.may_batch
-        job.start(may_batch=may_batch)
-        lane.batch.note_start(may_batch=may_batch)
+        orders = self.router.orders
+        job.start(frames_ahead=self._read_ahead.on_start(orders, self._caller_count()))
+        lane.batch.note_start(may_batch=orders.may_batch)
         pool, step = self._context.coder, None
         if lane.home_span:
             self._home_backlog += 1
-            self._home_batch.note_start(may_batch=may_batch)
+            self._home_batch.note_start(may_batch=orders.may_batch)
             self._model.account.is_batched = self._home_batch.frames > 1
             pool, step = self._context.compute, self._model.reserve(lane.stages[0])
         elif PICTURES_2 not in self._context.links.dialled[lane.peers[0]].features:
@@ -222,6 +226,10 @@ class Dispatcher:
             pool.run_here(work, then)  # Nothing is computed or copied.
         else:
             pool.run(work, then, self._model.account if lane.home_span else None)
+
+    def _caller_count(self) -> int:
+        jobs = itertools.chain(self.waiting, (flight.job for flight in self._flights.values()))
+        return len({job.caller for job in jobs})
 
     def _do_home_part(self, flight: _Flight, step: Step | None) -> FrameTensors | Packed:
         """For a thread."""

@@ -4,18 +4,17 @@ import math
 
 # Before any frame waits, the routes take one more than they are working on.
 SPARE_PLACES = 1.0
-# A live source keeps one frame with the worker, and its newest one behind that. It drops the rest.
-PLACES_PER_SOURCE = 2.0
 _ROUNDING = 1e-9
 
 
 class Backlog:
     """Frames are a fluid here, so `frames` need not be whole."""
 
-    def __init__(self, source_count: int) -> None:
+    def __init__(self, source_count: int, waiting_places: int = 1) -> None:
         self.frames = 0.0
-        self._source_count = source_count
-        self._most_frames = SPARE_PLACES + PLACES_PER_SOURCE * source_count
+        self._most_seen_frames = max(source_count, waiting_places)
+        # Behind those with the worker, a live source keeps its newest frame. It drops the rest.
+        self._most_frames = SPARE_PLACES + self._most_seen_frames + source_count
 
     @property
     def waiting_frames(self) -> float:
@@ -27,8 +26,8 @@ class Backlog:
 
     @property
     def seen_frames(self) -> int:
-        """The worker sees only the first waiting frame of each source."""
-        return min(math.ceil(self.waiting_frames), self._source_count)
+        """Those that wait in the worker, and not in their source."""
+        return min(math.ceil(self.waiting_frames), self._most_seen_frames)
 
     def unchanged_for_s(self, growth_fps: float) -> float:
         """The time until it empties or fills, or until frames start or cease to wait."""

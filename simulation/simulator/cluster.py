@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from placerd.core.backlog import BacklogAlarm
+from placerd.core.backlog import BacklogAlarm, waiting_places
 from placerd.core.observation import Link, Observation, Traffic
 from placerd.core.plan import Plan, Route
 from placerd.simulation.simulator.backlog import Backlog
@@ -43,7 +43,7 @@ class SimulatedCluster:
         self._costing = Costing(scenario.workload, head.name, scenario.overlap_ratio)
         self._home = Route.whole(head.name, self._profile.block_count)
 
-        self.backlog = Backlog(scenario.source_count)
+        self.backlog = Backlog(scenario.source_count, waiting_places(scenario.goal, self._profile))
         self._alarm = BacklogAlarm()
         self._counter = FrameCounter()
         self._traffic = Traffic()

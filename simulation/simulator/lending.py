@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from placerd.core.backlog import BacklogAlarm
+from placerd.core.backlog import BacklogAlarm, waiting_places
 from placerd.core.observation import Link, NodeView, Observation, Traffic
 from placerd.core.plan import WORKING_FOR_S, Plan, Route
 from placerd.core.search.claims import ClaimMeter
@@ -49,7 +49,7 @@ class _Head:
         self.profile = scenario.workload.profile_on(
             scenario.nodes[0].kind, np.random.default_rng(seed)
         )
-        self.backlog = Backlog(scenario.source_count)
+        self.backlog = Backlog(scenario.source_count, waiting_places(scenario.goal, self.profile))
         self.stretches: list[Stretch] = []
         self.used = dict.fromkeys(nodes, 0.0)
         """By board, the part of its capacity that the latest slice took."""

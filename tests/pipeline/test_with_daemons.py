@@ -6,6 +6,7 @@ import signal
 import pytest
 from PIL import Image
 
+from placerd.core.backlog import MAX_WAITING_FRAMES
 from placerd.daemon.planning.views import MEMORY_RESERVE_BYTES
 from placerd.pipeline import Client, FrameError
 from placerd.pipeline.client_session import Session
@@ -134,12 +135,12 @@ def test_an_input_that_must_stay_is_not_sent_along_a_skip_connection(tmp_path):
         head.pin_split(3)
 
 
-def test_a_flood_crosses_a_split_in_batches_unless_latency_counts(tmp_path, monkeypatch):
+def test_how_far_a_flood_may_run_ahead_follows_the_objective(tmp_path, monkeypatch):
     def note_room(session):
-        batches.append(session._batch_frames)
+        ahead.append(session._frames_ahead)
         return wait_for_room(session)
 
-    batches, wait_for_room = [1], Session.wait_for_room
+    ahead, wait_for_room = [1], Session.wait_for_room
     monkeypatch.setattr(Session, "wait_for_room", note_room)
     model = tiny_cnn(tmp_path / "tiny.onnx")
     with Cluster() as cluster:
@@ -147,8 +148,12 @@ def test_a_flood_crosses_a_split_in_batches_unless_latency_counts(tmp_path, monk
         cluster.node("b")
         head.wait_for_peers("b")
         head.pin_split(2)
-        with Load(head.socket, model) as load:
-            wait_for(lambda: sum(batch > 1 for batch in batches) > 200)
+        with Load(head.socket, model):
+            wait_for(lambda: sum(frames > 1 for frames in ahead) > 200)
             head.command("set", objective="latency")
-            wait_for(lambda: batches[-200:] == [1] * 200)
-            load.wait_for_more()
+            wait_for(lambda: ahead[-200:] == [1] * 200)
+        head.command("set", objective="energy")
+        with Load(head.socket, model, frames_per_s=5):
+            wait_for(lambda: ahead[-1] == MAX_WAITING_FRAMES)
+            head.command("set", max_fps=100)
+            wait_for(lambda: ahead[-1] == 1)

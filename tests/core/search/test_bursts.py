@@ -6,6 +6,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from placerd.core.cost.load_shape import counts_drops
 from placerd.core.observation import Goal, Traffic
 from placerd.core.plan import Plan, Route
 from placerd.core.search.search import STANDBY_SHARE
@@ -43,6 +44,21 @@ def test_a_sudden_backlog_is_planned_for_at_the_last_peak():
     sudden = Traffic(window_s=0.3, offered_frames=3, delivered_frames=1, backlog_frames=1)
     best = after_a_burst(ENERGY).run(1, traffic=sudden, goal=ENERGY)
     assert 14 < best.prediction.capacity_fps < 19
+
+
+def test_a_client_that_was_held_back_at_its_last_peak_gets_more_at_the_next():
+    periods = Periods()
+    periods.run(3, traffic=steady_load(2, latency_s=0.1), goal=ENERGY)
+    periods.run(1, traffic=replace(steady_load(11), blocked_s=0.9), goal=ENERGY)
+    periods.run(8, traffic=steady_load(2, latency_s=0.1), goal=ENERGY)
+    sudden = Traffic(window_s=0.3, offered_frames=3, delivered_frames=1, backlog_frames=1)
+    assert periods.run(1, traffic=sudden, goal=ENERGY).prediction.capacity_fps > 17
+
+
+def test_frames_that_wait_for_the_clocks_are_not_taken_for_dropped_ones():
+    filling = Traffic(window_s=1.0, offered_frames=30, delivered_frames=20, backlog_frames=10)
+    assert not counts_drops(filling)
+    assert counts_drops(replace(filling, backlog_frames=1))
 
 
 def test_the_peak_outlasts_an_idle_hour():

@@ -35,7 +35,7 @@ def test_there_is_no_batch_after_a_pause_or_where_latency_counts(size_after):
 
 def queue_six(*, is_batched, on_outcome):
     """Job 2 hangs until it is let go. The first waits until all are queued."""
-    pool, account = ThreadPool("test"), Account()
+    pool, account = ThreadPool("compute"), Account()
     account.is_batched = is_batched
     queued, hangs, let_go = threading.Event(), threading.Event(), threading.Event()
 

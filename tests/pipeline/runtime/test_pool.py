@@ -20,7 +20,7 @@ def test_a_moment_is_divided_between_the_frames_that_share_it(monkeypatch):
 
 def test_a_pause_waits_for_every_thread_and_holds_back_later_work():
     async def story():
-        pool, ended = ThreadPool("test"), []
+        pool, ended = ThreadPool("compute"), []
         pool.grow_to(2)
         together = threading.Barrier(2)
         for name in "ab":

@@ -2,6 +2,7 @@
 
 import pytest
 
+from placerd.core.observation import Goal
 from placerd.core.plan import Plan, Route
 from placerd.simulation.boards import DOMAIN
 from placerd.simulation.simulator.cluster import REACTION_S, SimulatedCluster
@@ -34,6 +35,12 @@ def test_a_burst_fills_the_queue_and_the_rest_is_dropped(sources, kept):
     steps = run(ALONE, burst(15, 4), source_count=sources)
     assert dropped(steps) == pytest.approx(20 - kept, abs=1)
     assert sum(step.outcome.fps for step in steps) + dropped(steps) == pytest.approx(76)
+
+
+@pytest.mark.parametrize(("max_latency_ms", "kept"), [(None, 5.5), (5000, 3)])
+def test_energy_lets_more_frames_wait_unless_their_latency_is_limited(max_latency_ms, kept):
+    steps = run(ALONE, burst(15, 4), goal=Goal(objective="energy", max_latency_ms=max_latency_ms))
+    assert dropped(steps) == pytest.approx(20 - kept, abs=1)
 
 
 def test_frames_that_wait_are_delivered_in_the_next_period():
