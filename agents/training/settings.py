@@ -30,7 +30,7 @@ class TrainingSettings(UpdateSettings, frozen=True, kw_only=True):
     """Keeps the network from learning single bursts by heart."""
     learning_rate: Positive = 2e-3
     seed: Annotated[int, Meta(ge=0)] = 0
-    steps: Steps = 50_000
+    steps: Steps = 100_000
     episode_steps: Steps = 100
     """Control periods before the next scenario is drawn."""
     steps_per_update: Steps = 8
