@@ -86,12 +86,19 @@ class Plan(Struct, frozen=True):
         stages = (stage for route in self.routes for stage in route.stages)
         return tuple(sorted({stage.span for stage in stages if stage.node == node}))
 
-    def clock_request(self, node: str, since_work_s: float) -> ClockRequest | None:
-        """None leaves the node as found. `since_work_s` is the age of the head's latest frame."""
+    def clock_request(
+        self, node: str, since_work_s: float, pending: "Plan | None" = None
+    ) -> ClockRequest | None:
+        """None leaves the node as found. `since_work_s` is the age of the head's latest frame.
+
+        A pending plan's higher levels count already: a burst cannot wait for stages to be built.
+        """
         if node not in self.clocks:
             return None
+        coming = pending.clocks.get(node, {}) if pending else {}
+        clocks = {name: max(khz, coming.get(name, 0)) for name, khz in self.clocks[node].items()}
         busy = not self.low_floor and since_work_s < WORKING_FOR_S and node in self.nodes
-        return ClockRequest(clocks=self.clocks[node], busy=busy)
+        return ClockRequest(clocks=clocks, busy=busy)
 
     def split(self, head: str) -> int | None:
         """The split of the route with the largest share."""

@@ -110,8 +110,8 @@ class HeadPlanner:
             self.rollout.advance(self.nodes, profile)
 
     def clock_request(self, node: str, now_s: float) -> ClockRequest | None:
-        plan = self.rollout.active
-        return plan.clock_request(node, now_s - self._worked_s) if plan else None
+        plan, pending = self.rollout.active, self.rollout.pending
+        return plan.clock_request(node, now_s - self._worked_s, pending) if plan else None
 
     def predict(self, plan: Plan) -> Prediction | None:
         """None if one of the plan's nodes has left, or the planner cannot say."""

@@ -180,8 +180,9 @@ class SimulatedCluster:
         self._offered_fps = offered_fps
         if now_s - self._leapt_s < RAMP_S - _NUDGE_S:
             duration_s = min(duration_s, SAMPLE_S)
+        idle_s = now_s - self._worked_s
         for name, node in nodes.items():
-            node.set_clock(now_s, self._plan.clock_request(name, now_s - self._worked_s))
+            node.set_clock(now_s, self._plan.clock_request(name, idle_s, self._pending))
 
         flows = []
         if offered_fps or backlog.frames:

@@ -69,7 +69,7 @@ class _Head:
     def claim(self, name: str, now_s: float) -> Claim:
         idle_s, board = now_s - self._worked_s, self.nodes[name].board.state
         active = name in self.plan.nodes and idle_s < WORKING_FOR_S
-        clocks = self.plan.clock_request(name, idle_s)
+        clocks = self.plan.clock_request(name, idle_s, self._pending)
         return self._meter.claim(name, board, clocks, self.scenario.goal.objective, active=active)
 
     def has_sudden_backlog(self, now_s: float) -> bool:

@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from placerd.core.board import Verdict
 from placerd.core.observation import Traffic
+from placerd.core.plan import Plan, Route
 from placerd.core.planner import Planner
 from placerd.daemon.commands.settings import Settings
 from placerd.daemon.config.config import Config, ControlConfig
@@ -119,3 +120,10 @@ def test_for_energy_the_floor_stays_low_under_the_plans_ceiling(head, objective,
     head.add_traffic(Traffic(window_s=1, offered_frames=9, delivered_frames=9), 0)
     head.step(0, Settings(config), PROFILE, {"a": COOL}, ())
     assert head.clock_request("a", 0).busy == raised
+
+
+@pytest.mark.parametrize(("old_khz", "new_khz"), [(600_000, 1_500_000), (1_500_000, 600_000)])
+def test_clocks_rise_at_once_but_fall_only_when_the_new_stages_are_built(head, old_khz, new_khz):
+    head.rollout.active = Plan((Route.whole("a", 4),), {"a": {"policy0": old_khz}})
+    head.rollout.propose(Plan((Route.cut("a", "b", 2, 4),), {"a": {"policy0": new_khz}}))
+    assert head.clock_request("a", 0).clocks == {"policy0": 1_500_000}

@@ -106,6 +106,14 @@ def test_a_new_cut_waits_for_its_sessions_and_an_old_one_does_not():
     assert cluster.observe().plan.routes == (HOME,)
 
 
+def test_a_higher_clock_does_not_wait_for_the_new_sessions():
+    def building_fps(mhz):
+        _, cluster = run(pis(period_s=0.1), home_at(600), steps=3)
+        return cluster.step(replace(home_at(mhz), routes=(HALVES,))).fps
+
+    assert building_fps(1500) > 1.5 * building_fps(600)
+
+
 def test_a_link_in_use_is_measured_sooner_than_an_idle_one():
     scenario = pis(mbps=Trace((0.0, 11.0), (100.0, 5.0)))
     used, idle = (
