@@ -6,17 +6,26 @@ to hold twice, gets a session that suits each case.
 
 import threading
 
+from placerd.core.plan import Span
 from placerd.pipeline.engines.interface import EngineSession
+from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
+from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.engines.run_watch import Run
 from placerd.pipeline.model.graph import ModelGraph
 from placerd.pipeline.protocol.codecs import Array, Tensors
 
 # YOLO's smallest models are within this.
 MAX_MODEL_BYTES = 16 << 20
+# No plan counts the second session, so a pair may take only this much of the free memory.
+MEMORY_SHARE = 0.25
 
 
-def is_small(graph: ModelGraph) -> bool:
-    return len(graph.package.file.content) <= MAX_MODEL_BYTES
+def affords_a_pair(graph: ModelGraph, span: Span, slots: int) -> bool:
+    if len(graph.package.file.content) > MAX_MODEL_BYTES:
+        return False
+    runs_bytes = (slots + 1) * RunSize(graph, span).usual_peak_bytes
+    pair_bytes = 2 * graph.memory_bytes(span) + runs_bytes
+    return pair_bytes <= MEMORY_SHARE * (available_bytes() - RESERVE_BYTES)
 
 
 class PairedSession:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from placerd.pipeline.engines.interface import openvino_version
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
-from placerd.pipeline.engines.paired_session import is_small
+from placerd.pipeline.engines.paired_session import affords_a_pair
 from placerd.pipeline.engines.providers import CPU_ONLY, usable_providers
 from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.model.graph import ModelGraph
@@ -59,7 +59,7 @@ def contenders(
     if settings.engine != "onnxruntime" and openvino_version():
         precisions: list[ComputePrecision] = [settings.compute_precision, "exact"]
         setups += [_on_openvino(n, max(1, cores // n), p) for p in precisions for n in slot_counts]
-        if is_small(graph):
+        if affords_a_pair(graph, (0, graph.block_count), slots):
             setups = [replace(setup, lone_threads=cores) for setup in setups]
     if settings.engine != "openvino":
         # Fewer threads for a lone frame, and fewer frames at once.

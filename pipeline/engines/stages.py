@@ -13,7 +13,7 @@ from placerd.pipeline.engines.interface import TITLES, EngineSession
 from placerd.pipeline.engines.memory import RESERVE_BYTES, available_bytes
 from placerd.pipeline.engines.onnx_runtime import OnnxRuntimeSession
 from placerd.pipeline.engines.openvino import OpenVinoSession
-from placerd.pipeline.engines.paired_session import PairedSession, is_small
+from placerd.pipeline.engines.paired_session import PairedSession, affords_a_pair
 from placerd.pipeline.engines.providers import CPU_ONLY
 from placerd.pipeline.engines.run_size import RunSize
 from placerd.pipeline.engines.run_watch import Run
@@ -25,7 +25,6 @@ from placerd.pipeline.protocol.engine_setup import EngineSetup
 # A build's peak is an estimate, and the first runs then take more.
 BUILD_MARGIN_RATIO = 1.5
 MAX_ARENA_OUTPUT_BYTES = 8 << 20
-PAIR_MEMORY_SHARE = 0.25
 ONE_THREAD = EngineSetup()
 
 
@@ -84,14 +83,13 @@ class StageSession:
 
     def _suits_a_pair(self, graph: ModelGraph) -> bool:
         setup = self.setup
-        # ONNX Runtime's slots share their threads, so they get a session apart only with one each.
-        has_own_threads = setup.engine == "openvino" or setup.threads == 1
-        if setup.lone_threads == setup.threads or not (has_own_threads and is_small(graph)):
+        if setup.lone_threads == setup.threads:
             return False
-        # No plan counts the second session, so it is built only where memory is ample.
-        runs_bytes = (setup.parallel_frames + 1) * self.run_size.usual_peak_bytes
-        pair_bytes = 2 * graph.memory_bytes(self.span) + runs_bytes
-        return pair_bytes <= PAIR_MEMORY_SHARE * (available_bytes() - RESERVE_BYTES)
+        # What was checked under this setup must be what runs, however much memory is free now.
+        if setup.engine == "openvino":
+            return True
+        # ONNX Runtime's slots share their threads, so they get a session apart only with one each.
+        return setup.threads == 1 and affords_a_pair(graph, self.span, setup.parallel_frames)
 
     def _open(
         self, graph: ModelGraph, setup: EngineSetup, providers: Sequence[str]
