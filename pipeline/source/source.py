@@ -73,6 +73,7 @@ FRAMES_ALONE = 32
 # or as many as have these pixels.
 MIN_KEPT_ORIGINALS = 12
 MAX_KEPT_PIXELS = 48_000_000
+SHRUNK_FOR_ANOTHER = "the frame had been shrunk for the model that was swapped out"
 
 
 _Fit = tuple[Size, Preprocessing]
@@ -86,9 +87,9 @@ class _Pending(NamedTuple):
     content: Content
     mark: bytes
     moment: SceneTime
-    fit: _Fit
+    fit: _Fit | None
+    """What `content` was shrunk for, if it was."""
     original: FramePicture | None
-    """If `content` was shrunk from it, for `fit`."""
 
 
 class Source:
@@ -170,16 +171,17 @@ class Source:
             moment = self._scene.advance(frame.position_s)
             # An empty picture takes a bad frame's turn, so that its error is published in order.
             content, error = Content(b"", (0, 0)), self._progress.deadly.get(frame.mark)
-            fit, original = _fit(reader), None
+            fit, original = None, None
             try:
                 if not error:
                     picture = frame.load()
                     if not self._scene.is_worth_a_look(picture, moment):
                         self._skip(frame)
                         continue
-                    content = picture.for_model(*fit)
-                    if content is not picture and len(self._pending) < _kept_originals(content):
-                        original = picture
+                    wanted = _fit(reader)
+                    if (content := picture.for_model(*wanted)) is not picture:
+                        is_kept = len(self._pending) < _kept_originals(content)
+                        fit, original = wanted, picture if is_kept else None
             except SourceError as failure:
                 error = str(failure)
             except NotReadyError:
@@ -213,10 +215,13 @@ class Source:
         for answer in _answers(pictures, client, reader):
             blank, content, mark, moment, fit, original = self._pending[0]
             last_answer = answer
-            if original and fit != _fit(reader):
-                # A model that was swapped in has answered a picture that was made for the old one.
-                content = original.for_model(*_fit(reader))
-                (last_answer,) = _answers([content.pixels], client, reader)
+            # A model that was swapped in may have answered a picture that was made for the old one.
+            if fit and fit != _fit(reader):
+                if original:
+                    content = original.for_model(*_fit(reader))
+                    (last_answer,) = _answers([content.pixels], client, reader)
+                else:
+                    blank = replace(blank, error=SHRUNK_FOR_ANOTHER)
             self._announce("task", mark)  # It has a time limit, so no wait for the model follows.
             outcome = _completed(blank, last_answer, content, reader)
             if outcome.error is None:

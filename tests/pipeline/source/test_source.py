@@ -125,13 +125,32 @@ def test_a_video_file_gives_every_frame_with_its_position(worker, tmp_path, name
     assert [r.position_s for r in results] == pytest.approx(np.arange(12) / 25)
 
 
-def test_after_a_swap_no_wait_for_the_model_counts_as_the_task(worker, tmp_path, monkeypatch):
-    describe, stream, steps, results = Client.describe, Client.stream, [], []
+@pytest.fixture
+def steps(monkeypatch):
+    """The source finds a model of another size swapped in. Its questions are noted in the list."""
+    describe, steps = Client.describe, []
 
     def describe_as_if_swapped(client, revision=None):
         steps.append("describe")
         earlier = {} if revision else {"revision": "earlier", "picture_size": [8, 8]}
         return describe(client, revision) | earlier
+
+    monkeypatch.setattr(Client, "describe", describe_as_if_swapped)
+    return steps
+
+
+@pytest.mark.usefixtures("steps")
+def test_a_frame_that_was_kept_only_at_the_old_models_size_fails(worker, tmp_path, monkeypatch):
+    monkeypatch.setattr("placerd.pipeline.source.source._kept_originals", lambda _: 0)
+    (result,) = events_of(worker, write_video(tmp_path / "a.mp4", [GREEN]))
+    assert result.result is None
+    assert "swapped out" in result.error
+
+
+def test_after_a_swap_no_wait_for_the_model_counts_as_the_task(
+    worker, tmp_path, monkeypatch, steps
+):
+    stream, results = Client.stream, []
 
     def noted_stream(client, frames, **options):
         steps.append("stream")
@@ -143,7 +162,6 @@ def test_after_a_swap_no_wait_for_the_model_counts_as_the_task(worker, tmp_path,
         elif isinstance(event, SourceResult):
             results.append(event)
 
-    monkeypatch.setattr(Client, "describe", describe_as_if_swapped)
     monkeypatch.setattr(Client, "stream", noted_stream)
     video = write_video(tmp_path / "a.mp4", [GREEN])
     settings = SourceSettings(uri=str(video), socket_path=worker.socket_path)
