@@ -26,7 +26,20 @@ def best_action(network: QNetwork, situation: Situation) -> int:
     margins[0] = 0
     if situation.in_force is not None:
         margins[situation.in_force] = -situation.settled_bonus
+    if situation.observation.traffic.backlog_frames:
+        margins[_need_other_stages(situation)] = np.inf
     return int(np.argmax(network.q_values(situation.rows) - margins))
+
+
+def _need_other_stages(situation: Situation) -> list[bool]:
+    """Which candidates have a stage that is neither built, being built, nor the favourite's.
+
+    Training takes stages as built, so the network cannot know what that costs frames that wait.
+    """
+    observation, plans = situation.observation, [each.plan for each in situation.candidates]
+    usable = {(name, span) for name, view in observation.nodes.items() for span in view.ready_spans}
+    usable |= plans[0].sessions | (observation.pending or observation.plan).sessions
+    return [not plan.sessions <= usable for plan in plans]
 
 
 class DqnPolicy:

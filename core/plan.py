@@ -82,6 +82,11 @@ class Plan(Struct, frozen=True):
         """The nodes that run a stage."""
         return frozenset(stage.node for route in self.routes for stage in route.stages)
 
+    @property
+    def sessions(self) -> set[tuple[str, Span]]:
+        """Each stage's node and blocks."""
+        return {(stage.node, stage.span) for route in self.routes for stage in route.stages}
+
     def spans_on(self, node: str) -> tuple[Span, ...]:
         stages = (stage for route in self.routes for stage in route.stages)
         return tuple(sorted({stage.span for stage in stages if stage.node == node}))

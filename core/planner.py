@@ -11,7 +11,7 @@ from placerd.core.cost.demand import Demand, DemandTracker
 from placerd.core.cost.load_shape import LoadShape
 from placerd.core.cost.routes import RouteSet, Stages, short_routes, worthwhile_cuts
 from placerd.core.observation import Link, Observation
-from placerd.core.plan import Plan, Route
+from placerd.core.plan import Plan, Route, Span
 from placerd.core.prediction import Candidate, Prediction
 from placerd.core.search.decision import Decision
 from placerd.core.search.search import RouteSearch
@@ -163,6 +163,5 @@ def _model_of(observation: Observation) -> tuple[str, str, int]:
     return observation.head, observation.profile.model_id, observation.profile.block_count
 
 
-def _sessions(observation: Observation) -> set[tuple[str, int, int]]:
-    plan = observation.pending or observation.plan
-    return {(s.node, s.start, s.end) for route in plan.routes for s in route.stages}
+def _sessions(observation: Observation) -> set[tuple[str, Span]]:
+    return (observation.pending or observation.plan).sessions

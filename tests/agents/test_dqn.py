@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from msgspec.structs import replace
 
 from placerd.agents.checkpoint import Checkpoint, CheckpointError, write_checkpoint
 from placerd.agents.classic import PlannerPolicy, RandomPolicy
-from placerd.agents.dqn import DqnPolicy, UntrainedPolicy
+from placerd.agents.dqn import DqnPolicy, UntrainedPolicy, best_action
+from placerd.agents.features import FeatureReader
 from placerd.agents.network import MAX_CORRECTION
-from placerd.core.observation import Goal
+from placerd.core.observation import Goal, Traffic
 from placerd.core.planner import Planner
 from placerd.simulation.held_out import evaluation_scenarios
 from placerd.simulation.simulator.cluster import SimulatedCluster
@@ -70,6 +72,19 @@ def test_wild_weights_change_the_choice_but_never_to_a_much_worse_plan(tmp_path)
 
     lowest_score = min(candidate.score for candidate in chosen)
     assert worst.score < (1 - 1.1 * MAX_CORRECTION) * best.score < lowest_score < best.score
+
+
+@pytest.mark.parametrize("backlog_frames", [0, 1])
+def test_while_frames_wait_the_network_has_no_stages_of_its_own_built(backlog_frames):
+    observation = make_observation(traffic=Traffic(backlog_frames=backlog_frames))
+    planner = Planner()
+    planner.observe(observation)
+    situation = FeatureReader().read(observation, planner)
+    usable = situation.candidates[0].plan.sessions | observation.plan.sessions
+    is_new = np.array([not each.plan.sessions <= usable for each in situation.candidates])
+    likes_new_stages = SimpleNamespace(q_values=lambda _: is_new.astype(float))
+
+    assert is_new[best_action(likes_new_stages, situation)] == (not backlog_frames)
 
 
 def test_a_damaged_checkpoint_is_an_error_unless_a_daemon_must_go_on(tmp_path):
