@@ -137,6 +137,8 @@ class Planner:
     def _cost_model(self) -> CostModel:
         observation, calibration = self._seen()
         demand = self._demand.demand(observation.goal)
+        if spare_ratio := self._settling.spare_ratio:
+            demand = replace(demand, required_fps=(1 + spare_ratio) * demand.required_fps)
         if self._foreseen_fps:
             demand = replace(demand, offered_fps=self._foreseen_fps, peak_fps=self._foreseen_fps)
             if observation.goal.objective != "throughput" and observation.goal.target_fps is None:

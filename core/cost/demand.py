@@ -45,6 +45,8 @@ class Demand(Struct, frozen=True, kw_only=True):
     """The frames that are being handed in, whether or not more are wanted."""
     peak_fps: float = 0.0
     """The most that the goal has lately called for."""
+    is_surge: bool = False
+    """A backlog has just begun, and the rates are a guess at the burst that may be behind it."""
 
 
 class DemandTracker:
@@ -56,6 +58,8 @@ class DemandTracker:
         self._wanted_fps: float | None = None
         """Set while clients are blocked."""
         self._wanted_is_known = False
+        self._before_surge: WeightedMean | None = None
+        """Set while `_offered` is only a guess at a burst."""
         self._one_at_a_time_s = 0.0
         self._idle_s = 0.0
 
@@ -64,6 +68,8 @@ class DemandTracker:
         self.shape.observe(traffic)
         blocked = blocked_ratio(traffic)
         surge_fps = self._surge_fps(traffic, earlier_fps)
+        if traffic.window_s:
+            self._take_back_a_false_alarm(traffic)
         self._count(traffic)
         if not (blocked or traffic.delivered_frames or traffic.offered_frames):
             self._idle_s += traffic.window_s
@@ -73,6 +79,7 @@ class DemandTracker:
         self._wanted_is_known = counts_drops(traffic)
         if surge_fps:
             self._wanted_fps, self._wanted_is_known = surge_fps, True
+            self._before_surge = self._offered
             self._start_over(surge_fps, traffic.window_s)
         # One frame's latency may belong to the window before.
         under_way_s = traffic.latency_s - (traffic.latency_ms or 0.0) / 1000
@@ -101,6 +108,7 @@ class DemandTracker:
             paused=bool(self._idle_s) and self._idle_s * seen_fps >= PAUSED_AFTER_FRAMES,
             mean_fps=seen_fps,
             peak_fps=goal.target_fps or self.shape.peak_fps,
+            is_surge=self._before_surge is not None,
         )
 
     def _surge_fps(self, traffic: Traffic, earlier_fps: float) -> float | None:
@@ -115,6 +123,11 @@ class DemandTracker:
             return peak_fps if peak_fps > JUMP * usual_fps else None
         capacity_fps = _capacity_fps(traffic)
         return peak_fps if peak_fps > JUMP * capacity_fps else SURGE_RATIO * capacity_fps
+
+    def _take_back_a_false_alarm(self, traffic: Traffic) -> None:
+        before, self._before_surge = self._before_surge, None
+        if before and not (traffic.backlog_frames or _has_jumped(traffic, before.value)):
+            self._offered = before
 
     def _first_guess_fps(self) -> float:
         """Until a window has closed, one more frame may be just about to come."""

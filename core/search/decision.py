@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from placerd.core.cost.cost import CostModel, Load
 from placerd.core.cost.node import Level
+from placerd.core.objectives import blocked_ratio
 from placerd.core.pins import apply_pin
 from placerd.core.plan import Plan, Route
 from placerd.core.prediction import Candidate
@@ -31,6 +32,8 @@ CHAIN_COST = 0.05
 LEANING_COST = 0.01
 # For any change to a plan that has settled. More than noise gains, and less than a miss costs.
 UNSETTLING_COST = 0.1
+# A load that is this near the target rate puts a plan to the test.
+FULL_RATE_RATIO = 0.97
 
 
 class Decision:
@@ -57,8 +60,17 @@ class Decision:
         self.settled_bonus = firmness * UNSETTLING_COST * max(1.0, scorer.gain_unit(expected))
         if self._model.observation.goal.objective == "energy":
             # Shares that have drifted from the boards' speeds lose no frames, because frames spill.
-            spilling = replace(expected, capacity_fps=current.burst_fps)
-            self.settled_bonus += scorer.reward(spilling) - scorer.reward(expected)
+            capacity_fps = math.inf if self._is_keeping_up() else current.burst_fps
+            proven = replace(expected, capacity_fps=capacity_fps)
+            self.settled_bonus += scorer.reward(proven) - scorer.reward(expected)
+
+    def _is_keeping_up(self) -> bool:
+        """Frames that come at the full rate and do not wait say more than a forecast does."""
+        observation, demand = self._model.observation, self._model.demand
+        is_full_rate = demand.mean_fps >= FULL_RATE_RATIO * (observation.goal.target_fps or 0)
+        traffic = observation.traffic
+        is_flowing = bool(traffic.delivered_frames) and not traffic.backlog_frames
+        return is_full_rate and is_flowing and not blocked_ratio(traffic)
 
     def shortlist(self) -> tuple[Candidate, ...]:
         observation = self._model.observation

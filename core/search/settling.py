@@ -15,6 +15,10 @@ HOLD_S = 120.0
 NOTICEABLE = 1.3
 # The part of the hold that is left once the forecast for the plan has changed.
 LOOSENED = 0.25
+# A backlog under a load that has stood for this long shows that the plan was cut too fine.
+STEADY_AFTER_S = 5.0
+SPARE_STEP_RATIO = 0.1
+MAX_SPARE_RATIO = 0.4
 
 
 class _Premises(NamedTuple):
@@ -29,6 +33,8 @@ class _Premises(NamedTuple):
 
 class Settling:
     def __init__(self) -> None:
+        self.spare_ratio = 0.0
+        """For `energy`: the capacity above this load that the boards have proved to need."""
         self._premises: _Premises | None = None
         self._plan: Plan | None = None
         self._retuned = False
@@ -37,6 +43,10 @@ class Settling:
     def firmness(self, model: CostModel, plan: Plan, expected: Prediction) -> float:
         """How firmly to hold `plan`, from 0 to 1. `expected` is the forecast for it."""
         now_s, demand = model.observation.time_s, model.demand
+        if _was_cut_too_fine(model) and now_s - self._disturbed_s > STEADY_AFTER_S:
+            self.spare_ratio = min(self.spare_ratio + SPARE_STEP_RATIO, MAX_SPARE_RATIO)
+        if demand.is_surge:
+            return 0.0  # The next window will show whether the load has moved.
         timed = model.observation.goal.objective == "latency"
         now = _Premises(
             _facts(model), demand.mean_fps, expected.capacity_fps, timed * expected.latency_ms
@@ -48,6 +58,7 @@ class Settling:
         before = self._premises
         if before is None or before.facts != now.facts or _moved(before.load_fps, now.load_fps):
             self._premises, self._disturbed_s, self._retuned = now, now_s, False
+            self.spare_ratio = 0.0
         if not self._retuned and now_s - self._disturbed_s >= RETUNING_S:
             # The estimates are far better now than just after the change.
             self._premises, self._retuned = now, True
@@ -55,6 +66,12 @@ class Settling:
             return 0.0
         moved = before is not None and any(map(_moved, before[2:], now[2:]))
         return LOOSENED if moved and not demand.paused else 1.0
+
+
+def _was_cut_too_fine(model: CostModel) -> bool:
+    """With a target rate, frames may wait only because more than that are offered."""
+    goal, traffic = model.observation.goal, model.observation.traffic
+    return goal.objective == "energy" and goal.target_fps is None and bool(traffic.backlog_frames)
 
 
 def _facts(model: CostModel) -> object:

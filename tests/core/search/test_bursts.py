@@ -95,6 +95,46 @@ def test_a_settled_plan_still_follows_a_real_change_at_once():
     assert periods.run(1, 1, traffic=steady_load(3), goal=ENERGY).prediction.capacity_fps < 5
 
 
+def settled_for_energy(goal=ENERGY):
+    periods = Periods()
+    periods.run(3, 1, traffic=steady_load(9), goal=goal)
+    periods.run(30, 1, traffic=steady_load(5), goal=goal)
+    return periods
+
+
+@pytest.mark.parametrize(("backlog_frames", "stays"), [(0, True), (1, False)])
+def test_a_settled_plan_that_keeps_up_outlasts_a_gloomy_forecast(backlog_frames, stays):
+    periods = settled_for_energy()
+    plan = periods.plans[-1]
+    khz = plan.clocks["a"]["policy0"]
+    slow = stage_times(("a", 0, 4, 230), frames=5).stages
+    traffic = replace(steady_load(5), stages=slow, backlog_frames=backlog_frames)
+    periods.run(4, [make_node(khz=khz)], traffic=traffic, goal=ENERGY)
+    assert (periods.plans[-1] == plan) == stays
+
+
+def test_a_backlog_that_no_burst_follows_leaves_the_plan_settled():
+    periods = settled_for_energy()
+    periods.run(1, 1, traffic=replace(steady_load(5), backlog_frames=1), goal=ENERGY)
+    assert periods.planner.demand.required_fps > 7
+    periods.run(1, 1, traffic=steady_load(5), goal=ENERGY)
+    assert periods.planner.settled_bonus
+
+
+@pytest.mark.parametrize(("target_fps", "grows"), [(None, True), (5, False)])
+def test_backlogs_under_a_steady_load_buy_spare_capacity_until_the_load_moves(target_fps, grows):
+    def capacity_fps(fps):
+        return periods.run(125, 1, traffic=steady_load(fps), goal=goal).prediction.capacity_fps
+
+    goal = replace(ENERGY, target_fps=target_fps)
+    periods = settled_for_energy(goal)
+    before_fps = capacity_fps(5)
+    periods.run(3, 1, traffic=replace(steady_load(5), backlog_frames=1), goal=goal)
+    assert (capacity_fps(5) > 1.2 * before_fps) == grows
+    capacity_fps(8)
+    assert capacity_fps(5) == pytest.approx(before_fps)
+
+
 def test_a_share_of_a_board_gives_that_share_of_its_rate():
     def capacity_fps(share):
         planner = planner_for(make_observation([make_node(share=share)]))
