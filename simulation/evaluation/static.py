@@ -1,6 +1,7 @@
 """The rival `static`: the best routes and clocks to hold for a whole run, chosen in hindsight."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -93,18 +94,19 @@ def _neighbours(plan: Plan, observation: Observation, *, each_node: bool) -> Ite
         if spec.domains
     }
     used = [name for name in clocks if name in plan.nodes]
-    for names in [[name] for name in clocks] if each_node else [used]:
-        for step in (-1, 1):
-            moved = {
-                name: {
-                    domain.name: _level_beside(
-                        domain.frequencies_khz, clocks[name][domain.name], step
-                    )
-                    for domain in specs[name].domains
-                }
-                for name in names
+    groups = [[name] for name in clocks] if each_node else [used]
+    moves = [dict.fromkeys(names, step) for names in groups for step in (-1, 1)]
+    if each_node:
+        moves += [{up: 1, down: -1} for up, down in itertools.permutations(used, 2)]
+    for move in moves:
+        moved = {
+            name: {
+                domain.name: _level_beside(domain.frequencies_khz, clocks[name][domain.name], step)
+                for domain in specs[name].domains
             }
-            yield Plan(plan.routes, clocks | moved, plan.low_floor or not plan.clocks)
+            for name, step in move.items()
+        }
+        yield Plan(plan.routes, clocks | moved, plan.low_floor or not plan.clocks)
     yield replace(plan, clocks=clocks, low_floor=bool(plan.clocks) and not plan.low_floor)
 
 
