@@ -29,7 +29,7 @@ from tests.support.waiting import wait_for
 
 FRAME = {"input": np.random.default_rng(0).random((1, 3, 224, 224), np.float32)}
 # Over what the head does alone.
-QUIET_RATIO, STEADY_RATIO = 0.15, 0.25
+QUIET_RATIO = 0.15
 QUIET_S, BURST_S = 5.0, 3.0
 SETTLING_S = 25.0
 POLL_S = 0.2
@@ -148,7 +148,7 @@ def report_settling(head, alone_fps, arguments):
             time.sleep(POLL_S)
             idle.look()
         steady = PlanWatch(head)
-        play(head, Trace.constant(STEADY_RATIO * alone_fps), seconds, steady.look)
+        play(head, Trace.constant(arguments.steady * alone_fps), seconds, steady.look)
         print(
             f"dqn for {objective}: in {arguments.seconds:g} s the plan changed "
             f"{idle.changes} times idle, and {steady.changes} times under a steady load",
@@ -161,6 +161,7 @@ def main():
     parser.add_argument("--parts", nargs="+", default=("bursts", "settling"))
     parser.add_argument("--objectives", nargs="+", default=("throughput", "latency", "energy"))
     parser.add_argument("--peak", type=float, default=1.5, help="over what the head does alone")
+    parser.add_argument("--steady", type=float, default=0.7, help="likewise, for `settling`")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=120, help="to watch a settled plan for")
     arguments = parser.parse_args()
