@@ -196,10 +196,14 @@ def _duel(
 
 
 def _speed(stage: StageSession, frame: Tensors) -> Speed:
+    def loaded_times_s(_slot: int) -> list[float]:
+        stage.run(frame)  # Untimed: the first of these takes the threads of a lone frame.
+        return _times_s(stage, frame, LOADED_S)
+
     slots, cpu_before_s = stage.setup.parallel_frames, time.process_time()
     with ThreadPoolExecutor(slots) as pool:
-        by_slot = list(pool.map(lambda _: _times_s(stage, frame, LOADED_S), range(slots)))
-    cpu_s = (time.process_time() - cpu_before_s) / sum(map(len, by_slot))
+        by_slot = list(pool.map(loaded_times_s, range(slots)))
+    cpu_s = (time.process_time() - cpu_before_s) / (slots + sum(map(len, by_slot)))
     fps = sum(1 / statistics.mean(times_s) for times_s in by_slot)
     return Speed(fps, cpu_s, _lone_s(stage, frame))
 

@@ -1,9 +1,11 @@
 """How a race is judged. test_trials.py holds real ones."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from placerd.pipeline.profiling import race
-from placerd.pipeline.profiling.race import Round, Speed, disqualified, judge, winner
+from placerd.pipeline.profiling.race import Round, Speed, _speed, disqualified, judge, winner
 from placerd.pipeline.protocol.engine_setup import EngineSetup, Race, RaceEntry
 from tests.support import models
 
@@ -97,3 +99,13 @@ def test_contenders_for_which_no_time_is_left_are_not_raced(tmp_path, monkeypatc
     result = race.race(graph, USUAL.setup, [TWO_SLOTS, ONE_SLOT])
     assert [entry.setup for entry in result.entries] == [USUAL.setup, TWO_SLOTS]
     assert all(entry.agrees and entry.fps > 0 and entry.lone_ms > 0 for entry in result.entries)
+
+
+def test_the_rate_under_load_leaves_out_the_frame_that_found_the_board_idle(monkeypatch):
+    spent_s = []
+    stage = SimpleNamespace(
+        setup=EngineSetup(), run=lambda _: spent_s.append(0.01 if spent_s else 0.05)
+    )
+    clock = SimpleNamespace(perf_counter=lambda: sum(spent_s), process_time=lambda: 0.0)
+    monkeypatch.setattr("placerd.pipeline.profiling.race.time", clock)
+    assert _speed(stage, {}).fps == pytest.approx(100)
