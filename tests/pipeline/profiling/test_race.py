@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from placerd.pipeline.profiling import race
-from placerd.pipeline.profiling.race import Round, Speed, _speed, disqualified, judge, winner
+from placerd.pipeline.profiling.race import Round, Speed, disqualified, judge, winner
 from placerd.pipeline.protocol.engine_setup import EngineSetup, Race, RaceEntry
 from tests.support import models
 
@@ -107,5 +107,5 @@ def test_the_rate_under_load_leaves_out_the_frame_that_found_the_board_idle(monk
         setup=EngineSetup(), run=lambda _: spent_s.append(0.01 if spent_s else 0.05)
     )
     clock = SimpleNamespace(perf_counter=lambda: sum(spent_s), process_time=lambda: 0.0)
-    monkeypatch.setattr("placerd.pipeline.profiling.race.time", clock)
-    assert _speed(stage, {}).fps == pytest.approx(100)
+    monkeypatch.setattr(race, "time", clock)
+    assert race._speed(stage, {}).fps == pytest.approx(100)
