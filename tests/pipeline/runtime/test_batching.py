@@ -58,6 +58,7 @@ def test_outcomes_wait_for_each_other_until_the_queue_runs_low(monkeypatch, is_b
         outcomes = []
         pool, hangs, let_go = queue_six(is_batched=is_batched, on_outcome=outcomes.append)
         assert await asyncio.to_thread(hangs.wait, 30)
+        await asyncio.sleep(0)  # That wait may have ended without a turn of the loop.
         assert outcomes == early
         let_go.set()
         await pool.drained()
