@@ -77,15 +77,15 @@ def readiness_of(
     most_fps = max(candidate.burst_fps for candidate in candidates)
     others = {name: _others_clock(view) for name, view in nodes.items()}
     favourite_ceiling = _mean(_ceilings(candidates[0].plan, observation))
+    ready = observation.ready_sessions
     for candidate in candidates:
         plan, burst_fps = candidate.plan, candidate.burst_fps
         capacity_fps, ceilings = candidate.prediction.capacity_fps, _ceilings(plan, observation)
         used, mean_ceiling = plan.nodes or {observation.head}, _mean(ceilings)
-        stages = (stage for route in plan.routes for stage in route.stages)
         yield Readiness(
             has_warm_route=any(route.share <= STANDBY_SHARE for route in plan.routes),
             low_floor=plan.low_floor,
-            needs_building=any(s.span not in nodes[s.node].ready_spans for s in stages),
+            needs_building=not plan.sessions <= ready,
             capacity_over_peak=log_ratio(capacity_fps, peak_fps),
             capacity_over_latest=log_ratio(capacity_fps, latest_fps),
             burst_over_peak=log_ratio(burst_fps, peak_fps),

@@ -37,8 +37,8 @@ def _need_other_stages(situation: Situation) -> list[bool]:
     Training takes stages as built, so the network cannot know what that costs frames that wait.
     """
     observation, plans = situation.observation, [each.plan for each in situation.candidates]
-    usable = {(name, span) for name, view in observation.nodes.items() for span in view.ready_spans}
-    usable |= plans[0].sessions | (observation.pending or observation.plan).sessions
+    incumbent = observation.pending or observation.plan
+    usable = observation.ready_sessions | incumbent.sessions | plans[0].sessions
     return [not plan.sessions <= usable for plan in plans]
 
 

@@ -187,6 +187,11 @@ class Observation(Struct, frozen=True, kw_only=True):
     pin: Pin = field(default_factory=Pin)
 
     @property
+    def ready_sessions(self) -> set[tuple[str, Span]]:
+        """The stages that are built, in the form of `Plan.sessions`."""
+        return {(name, span) for name, view in self.nodes.items() for span in view.ready_spans}
+
+    @property
     def least_split(self) -> int:
         """How many blocks the head must run itself."""
         return self.profile.first_split_past_inputs if self.goal.keep_input_local else 0

@@ -72,14 +72,9 @@ def _worth_trying(action: int, situation: Situation) -> list[int]:
     if troubled or situation.observation.pending:
         return []
     lowest_score = situation.candidates[action].score - MAX_LOSS * situation.reward_unit
+    ready = situation.observation.ready_sessions
     return [
         other
         for other, candidate in enumerate(situation.candidates)
-        if other != action
-        and candidate.score >= lowest_score
-        and all(
-            stage.span in nodes[stage.node].ready_spans
-            for route in candidate.plan.routes
-            for stage in route.stages
-        )
+        if other != action and candidate.score >= lowest_score and candidate.plan.sessions <= ready
     ]

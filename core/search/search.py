@@ -68,11 +68,9 @@ class RouteSearch:
         )
         self._whole_bytes = int(self._memory_bytes[-1])
         self._least_budget_bytes = int(self._budgets.min())
-        self._ready = {
-            (name, span) for name, view in observation.nodes.items() for span in view.ready_spans
-        }
+        self._ready = observation.ready_sessions
         for plan in filter(None, (observation.plan, observation.pending)):
-            self._ready.update((s.node, s.span) for route in plan.routes for s in route.stages)
+            self._ready |= plan.sessions
         self.routes = list(short.routes)
         self.short_count = len(short)
         """The routes with at most one peer come first."""
